@@ -1,0 +1,52 @@
+"""The errors that fzero raises, and the checks of plain arguments."""
+
+import math
+import numbers
+from typing import Any
+
+
+class FzeroError(Exception):
+    """Base of every error that fzero raises for bad input.
+
+    >>> try:
+    ...     fz.accumulate(0)
+    ... except fz.FzeroError as error:
+    ...     print(error)
+    accumulate: k must be a whole number of at least 1, not 0
+    """
+
+
+class RankError(FzeroError):
+    """One rank failed, and every rank raises this. `rank` says which one.
+
+    It is also an instance of the original error's type, so one `except` clause serves all ranks.
+
+    >>> issubclass(fz.RankError, fz.FzeroError)
+    True
+    """
+
+    rank: int
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def check_number(
+    owner: str, name: str, value: Any, *, low: float = 0.0, high: float = math.inf, open_low: bool = False
+) -> float:
+    """Returns `value` as a float if it lies in [low, high), or in (low, high) with `open_low`."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if real and low <= value < high and not (open_low and value == low):
+        return float(value)
+    bounds = f"above {low:g}" if open_low else f"of at least {low:g}"
+    if high < math.inf:
+        bounds += f" and below {high:g}"
+    raise FzeroError(f"{owner}: {name} must be a finite number {bounds}, not {value!r}")
+
+
+def check_count(owner: str, name: str, value: Any, *, low: int = 1) -> int:
+    """Returns `value` as an int if it is a whole number of at least `low`. 5e8 counts as whole."""
+    real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if real and low <= value < math.inf and value == int(value):
+        return int(value)
+    raise FzeroError(f"{owner}: {name} must be a whole number of at least {low}, not {value!r}")

@@ -1,0 +1,1 @@
+"""The one engine that runs every chain under every spec."""

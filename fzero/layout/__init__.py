@@ -1,0 +1,1 @@
+"""Plain data: trees, sharding specs and the flat units that leaves are packed into."""

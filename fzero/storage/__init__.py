@@ -1,0 +1,1 @@
+"""Where flat tensors live: device memory, host memory or swap files."""

@@ -1,0 +1,1 @@
+"""Transforms describe a run. They hold no tensors, and the executor carries them out."""
