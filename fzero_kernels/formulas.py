@@ -1,0 +1,139 @@
+"""What each kernel computes for one element. Torch runs these functions; the CPU compiler traces them."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+Scalar = float | Tensor
+
+
+class Hyper(NamedTuple):
+    """The scalars of a call, as the caller gave them."""
+
+    skip: Tensor | bool = False
+    scale: Scalar = 1.0
+    step: Scalar = 1
+    lr: Scalar = 0.0
+    beta1: Scalar = 0.0  # SGD's momentum
+    beta2: Scalar = 0.0  # SGD's dampening
+    eps: Scalar = 0.0
+    weight_decay: Scalar = 0.0
+
+
+class Coefficients(NamedTuple):
+    """What the formulas read: derived in float64 once a call, then rounded to the type of the arithmetic."""
+
+    scale: Any
+    lr: Any
+    beta1: Any
+    beta2: Any
+    eps: Any
+    weight_decay: Any
+    rest1: Any  # 1 - beta1
+    rest2: Any
+    unbias1: Any  # 1 / (1 - beta1 ** step)
+    unbias2: Any
+    shrink: Any  # 1 - lr * weight_decay
+    history: Any  # zero when SGD has no past to average with
+
+
+def coefficients(hyper: Any, unbias: bool) -> Coefficients:
+    """Derives the coefficients from a `Hyper` of floats or of float64 tensors."""
+    _, scale, step, lr, beta1, beta2, eps, decay = hyper
+    unbias1, unbias2 = (1 / (1 - beta1**step), 1 / (1 - beta2**step)) if unbias else (1.0, 1.0)
+    shrink, history = 1 - lr * decay, (step - 1) * beta1
+    return Coefficients(
+        scale, lr, beta1, beta2, eps, decay, 1 - beta1, 1 - beta2, unbias1, unbias2, shrink, history
+    )
+
+
+class Elements(Protocol):
+    """The same positions in each list of a call. Values support +, -, * and /."""
+
+    def has(self, name: str) -> bool: ...
+    def load(self, name: str) -> Any: ...
+    def store(self, name: str, value: Any) -> Any:
+        """Writes the value, and returns it as it was rounded."""
+
+    def ratio(self) -> Any:
+        """This tensor's trust ratio."""
+
+    def sum_squares(self, *values: Any) -> None:
+        """Adds the square of each value to a float64 sum of its own for this tensor."""
+
+    def sqrt(self, value: Any) -> Any: ...
+    def maximum(self, a: Any, b: Any) -> Any: ...
+    def if_zero(self, test: Any, then: Any, otherwise: Any) -> Any: ...
+
+
+class Kernel(NamedTuple):
+    """A formula and its compile-time choices."""
+
+    formula: Callable[[Elements, Coefficients, bool], None]
+    variant: bool = False  # the formula's last argument
+    unbias: bool = False
+    sums: int = 0  # how many values it passes to `sum_squares`
+
+
+def squares(x: Elements, k: Coefficients, _: bool) -> None:
+    x.sum_squares(x.load("grads"))
+
+
+def scale_into(x: Elements, k: Coefficients, add: bool) -> None:
+    term = x.if_zero(k.scale, 0.0, x.load("src") * k.scale)
+    x.store("dst", x.load("dst") + term if add else term)
+
+
+def sgd(x: Elements, k: Coefficients, nesterov: bool) -> None:
+    p = x.load("params")
+    g = x.load("grads") * k.scale + p * k.weight_decay
+    if x.has("momenta"):
+        momentum = x.if_zero(k.history, g, x.load("momenta") * k.beta1 + g * k.rest2)
+        x.store("momenta", momentum)
+        g = g + momentum * k.beta1 if nesterov else momentum
+    _store_params(x, p - g * k.lr)
+
+
+def adam(x: Elements, k: Coefficients, decoupled: bool) -> None:
+    p, g = x.load("params"), x.load("grads") * k.scale
+    if decoupled:
+        p = p * k.shrink
+    else:
+        g = g + p * k.weight_decay
+    mu, nu = _moments(x, k, g)
+    x.store("mus", mu)
+    x.store("nus", nu)
+    if x.has("max_nus"):
+        nu = x.maximum(x.load("max_nus"), nu)
+        x.store("max_nus", nu)
+    _store_params(x, p - _direction(x, k, mu, nu, False) * k.lr)
+
+
+def lamb_moments(x: Elements, k: Coefficients, eps_inside_sqrt: bool) -> None:
+    p = x.load("params")
+    mu, nu = _moments(x, k, x.load("grads") * k.scale)
+    # The rounded moments, because those are what `lamb_apply` will read.
+    mu, nu = x.store("mus", mu), x.store("nus", nu)
+    x.sum_squares(p, _direction(x, k, mu, nu, eps_inside_sqrt) + p * k.weight_decay)
+
+
+def lamb_apply(x: Elements, k: Coefficients, eps_inside_sqrt: bool) -> None:
+    p = x.load("params")
+    u = _direction(x, k, x.load("mus"), x.load("nus"), eps_inside_sqrt) + p * k.weight_decay
+    _store_params(x, p - u * (x.ratio() * k.lr))
+
+
+def _moments(x: Elements, k: Coefficients, g: Any) -> tuple[Any, Any]:
+    return x.load("mus") * k.beta1 + g * k.rest1, x.load("nus") * k.beta2 + g * k.rest2 * g
+
+
+def _direction(x: Elements, k: Coefficients, mu: Any, nu: Any, eps_inside_sqrt: bool) -> Any:
+    nu = nu * k.unbias2
+    return mu * k.unbias1 / (x.sqrt(nu + k.eps) if eps_inside_sqrt else x.sqrt(nu) + k.eps)
+
+
+def _store_params(x: Elements, p: Any) -> None:
+    p = x.store("params", p)
+    if x.has("copies"):
+        x.store("copies", p)
