@@ -50,6 +50,7 @@ class TensorList(Sequence[Tensor]):
             if problem := self._problem(tensor):
                 raise ValueError(f"{name}[{index}] {problem}")
         self.sizes = tuple([tensor.numel() for tensor in self._tensors])
+        self.numel = sum(self.sizes)
         self.fusable = all(map(fusable, self._tensors))
         self.addresses = tuple(map(address, self._tensors)) if self.fusable else ()
         # Each backend keeps what it derives from the addresses here.

@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import importlib.util
 import math
 from collections.abc import Sequence
 from numbers import Real
@@ -19,7 +18,7 @@ Backend = Literal["cpu", "triton", "torch"] | None
 Tensors = Sequence[Tensor]
 Betas = tuple[Scalar, Scalar]
 
-_MODULES = {"cpu": "twin", "triton": "twin", "torch": "twin"}
+_MODULES = {"cpu": "cpu", "triton": "gpu", "torch": "twin"}
 _HYPER_NAMES = (
     "skip",
     "grad_scale",
@@ -267,7 +266,7 @@ def _run(
     kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, backend: Backend, ratios: Tensor | None = None
 ) -> Any:
     first = next(iter(lists.values()))
-    if not any(first.sizes):
+    if not first.numel:
         return torch.zeros(len(first), kernel.sums, dtype=torch.float64, device=first.device)
     for name, value in zip(_HYPER_NAMES, hyper, strict=True):
         _check_scalar(name, value, first.device)
@@ -277,14 +276,22 @@ def _run(
 
 @functools.cache
 def _backend(name: Backend, device: torch.device, fused: bool) -> Any:
+    """The module that runs a call. Each is imported on first use."""
     if name is None:
-        native: Backend = "cpu" if device.type == "cpu" else "triton"
-        usable = fused and (native == "cpu" or importlib.util.find_spec("triton") is not None)
-        return _backend(native if usable else "torch", device, fused)
+        native = _module("cpu" if device.type == "cpu" else "triton") if fused else None
+        return native if native and native.accepts(device) else _module("torch")
     if name not in _MODULES:
         raise ValueError(f"backend is {name!r}; use None or one of {', '.join(map(repr, _MODULES))}")
-    module = importlib.import_module(f"fzero_kernels.{_MODULES[name]}")
-    return module
+    if name != "torch" and not (fused and _module(name).accepts(device)):
+        raise ValueError(
+            f"backend {name!r} cannot run these tensors on {device}; it needs its own kind of device, and plain "
+            "float32, bfloat16 or float16 tensors. Leave backend unset"
+        )
+    return _module(name)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"fzero_kernels.{_MODULES[name]}")
 
 
 def _hyper(

@@ -58,6 +58,11 @@ def _on(device: torch.device, value: Scalar, dtype: torch.dtype) -> Tensor:
     return torch.full((), float(value), dtype=dtype, device=device)
 
 
+def accepts(device: torch.device) -> bool:
+    """Whether this backend can run on the device."""
+    return True
+
+
 @torch.no_grad()
 def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tensor | None) -> Tensor | None:
     """Applies the kernel to each tensor, and returns its sums, if it has any."""
