@@ -1,0 +1,134 @@
+"""Gives each rank its share of each global batch, and resumes at any world size."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from fzero.comm import groups
+from fzero.errors import FzeroError, check_count
+from fzero.executor.batch import Microbatches
+
+
+class Loader:
+    """Yields this rank's `Microbatches` for each step of an epoch.
+
+    `batch_size` counts the samples of one step over all ranks. The global batches depend only on it, the
+    seed and the epoch. A `for` loop runs to the end of the current epoch, and the next loop starts the next.
+    Without `drop_last` every sample comes exactly once, so the last batch may be short, and empty on a rank.
+    `rank` and `world_size` default to the run's. `options` go to torch's `DataLoader`.
+
+    >>> loader = fz.extras.Loader(range(7), 4, accumulation_steps=2, shuffle=False)
+    >>> [[micro.tolist() for micro in batch] for batch in loader]
+    [[[0, 1], [2, 3]], [[4, 5], [6]]]
+    >>> loader.position
+    {'epoch': 1, 'sample': 0, 'size': 7, 'shuffle': False, 'seed': 0}
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int,
+        *,
+        accumulation_steps: int = 1,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        if isinstance(dataset, IterableDataset) or not all(
+            hasattr(dataset, method) for method in ("__len__", "__getitem__")
+        ):
+            raise FzeroError(f"Loader: the dataset needs a length and indexing; got {type(dataset).__name__}")
+        if taken := sorted(options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}):
+            raise FzeroError(f"Loader: leave out {', '.join(taken)}; shuffle and seed set the order")
+        self._batch_size = check_count("Loader", "batch_size", batch_size)
+        accumulation_steps = check_count("Loader", "accumulation_steps", accumulation_steps)
+        world_size = groups.world_size() if world_size is None else world_size
+        self._world_size = check_count("Loader", "world_size", world_size)
+        self._rank = check_count("Loader", "rank", groups.rank() if rank is None else rank, low=0)
+        if self._rank >= self._world_size:
+            raise FzeroError(f"Loader: rank must be below world_size ({world_size}), not {self._rank}")
+        self._micro_size = -(-self._batch_size // (self._world_size * accumulation_steps))
+        self._size, self._shuffle, self._drop_last = len(dataset), bool(shuffle), drop_last
+        self._seed = check_count("Loader", "seed", seed, low=0)
+        if not len(self):
+            raise FzeroError(
+                f"Loader: a dataset of {self._size} samples gives no batch of {batch_size} with "
+                f"drop_last={drop_last}; add samples" + (", or turn drop_last off" if self._size else "")
+            )
+        self._epoch = self._sample = 0
+        self._pass: object = None
+        # One DataLoader for all epochs keeps persistent workers, and its own generator spares the global one.
+        self._indices, self._generator = _Indices(), torch.Generator()
+        self._loader = DataLoader(dataset, batch_sampler=self._indices, generator=self._generator, **options)
+
+    def __len__(self) -> int:
+        """Steps in a whole epoch: the same on every rank."""
+        return len(self._starts(0))
+
+    @property
+    def epoch(self) -> int:
+        """The number of epochs finished."""
+        return self._epoch
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """Where the next batch starts, as JSON for a checkpoint's `extra`. The same on every rank."""
+        order = {"size": self._size, "shuffle": self._shuffle, "seed": self._seed}
+        return {"epoch": self._epoch, "sample": self._sample, **order}
+
+    def seek(self, position: Mapping[str, Any]) -> None:
+        """Continues from a saved `position`. The world size and the batch size may differ."""
+        if not isinstance(position, Mapping) or position.keys() != self.position.keys():
+            raise FzeroError(f"Loader.seek: expected a saved loader.position, not {position!r}")
+        for key in ("size", "shuffle", "seed"):
+            if position[key] != self.position[key]:
+                raise FzeroError(
+                    f"Loader.seek: the position was saved with {key}={position[key]!r}, but this loader has "
+                    f"{self.position[key]!r}; use the same dataset and order, or start without seek"
+                )
+        epoch, sample = (check_count("Loader.seek", key, position[key], low=0) for key in ("epoch", "sample"))
+        self._pass = None
+        self._move_to(epoch, sample)
+
+    def __iter__(self) -> Iterator[Microbatches]:
+        self._pass = this_pass = object()
+        epoch, starts, order = self._epoch, self._starts(self._sample), np.arange(self._size)
+        if self._shuffle:
+            # RandomState's algorithms are frozen, so the order outlives an upgrade of numpy.
+            np.random.RandomState(np.random.MT19937([self._seed, epoch])).shuffle(order)
+        self._indices.source = (micro.tolist() for start in starts for micro in self._share(order, start))
+        entropy = np.random.SeedSequence([self._seed, epoch, self._sample, self._rank])
+        self._generator.manual_seed(int(entropy.generate_state(1)[0]))
+        loaded = iter(self._loader)
+        for start in starts:
+            if self._pass is not this_pass:
+                raise FzeroError("Loader: a seek or a newer loop has moved this loader; start a new loop")
+            batch = list(itertools.islice(loaded, len(self._share(order, start))))
+            self._move_to(epoch, start + self._batch_size)
+            yield Microbatches(batch)
+
+    def _starts(self, sample: int) -> range:
+        return range(sample, self._size - (self._batch_size - 1 if self._drop_last else 0), self._batch_size)
+
+    def _move_to(self, epoch: int, sample: int) -> None:
+        self._epoch, self._sample = (epoch, sample) if self._starts(sample) else (epoch + 1, 0)
+
+    def _share(self, order: np.ndarray, start: int) -> list[np.ndarray]:
+        mine = np.array_split(order[start : start + self._batch_size], self._world_size)[self._rank]
+        return [mine[at : at + self._micro_size] for at in range(0, len(mine), self._micro_size)]
+
+
+class _Indices:
+    """A batch sampler whose contents are set for each pass."""
+
+    source: Iterator[list[int]]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return self.source
