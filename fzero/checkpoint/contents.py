@@ -1,0 +1,154 @@
+"""What a checkpoint holds, in terms that are the same for every format.
+
+A reader only has to say where the pieces of each tensor are. Loading, aggregation, inspection and export
+are written once, against these classes.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fzero.errors import FzeroError
+
+CHUNK_BYTES = 4 << 20  # Tensors move in runs of this size, so memory does not grow with the model.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The elements [start, stop) of a flattened tensor, which `rank` saved."""
+
+    rank: int
+    start: int
+    stop: int
+    read: Callable[[int, int], torch.Tensor] = field(repr=False, compare=False)  # Counts from `start`.
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One tensor of a checkpoint: a leaf (slot "param") or a part of the optimizer's state."""
+
+    path: str
+    slot: str
+    kind: str  # "trained", "frozen", "buffer" or "optimizer"
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    pieces: tuple[Piece, ...]
+    aliases: tuple[str, ...] = ()
+    sample: tuple[float, ...] | None = None  # Stands in for the pieces of a frozen leaf that was left out.
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, torch.Tensor]]:
+        """Yields the flat range [start, stop) as (position, values). The values must not be modified."""
+        stop = self.numel if stop is None else stop
+        for piece in self.pieces:
+            low, high = max(start, piece.start) - piece.start, min(stop, piece.stop) - piece.start
+            for a, b in runs(low, high, self.dtype):
+                yield piece.start + a, piece.read(a, b)
+
+    def whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        out = torch.empty(self.numel, dtype=dtype or self.dtype, device="cpu")
+        for position, values in self.chunks():
+            out[position : position + len(values)] = values
+        return out.view(self.shape)
+
+    def dtype_as(self, dtype: torch.dtype | None) -> torch.dtype:
+        """The dtype in which a user gets this leaf: buffers and integers keep theirs."""
+        if self.kind == "buffer" or self.dtype not in FLOATS:
+            return self.dtype
+        return dtype or torch.promote_types(self.dtype, torch.float32)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A whole training state, as `aggregate` returns it. Tensors are read when a method asks for them."""
+
+    location: str
+    format: str
+    world_size: int
+    counters: Mapping[str, Any]
+    tensors: tuple[Stored, ...] = field(repr=False)
+    optimizers: Mapping[str, str] = field(repr=False)  # By leaf. Empty if the format does not say.
+    extra: Any = None
+    schedules: Any = field(default=None, repr=False)
+    archives: tuple[Path, ...] = field(default=(), repr=False)  # Files whose checksums reads do not check.
+
+    def __post_init__(self) -> None:
+        for tensor in self.tensors:
+            starts = [piece.start for piece in tensor.pieces] + [tensor.numel]
+            if tensor.sample is None and starts != [0] + [piece.stop for piece in tensor.pieces]:
+                found = [(piece.start, piece.stop) for piece in tensor.pieces]
+                raise FzeroError(
+                    f"{self.location}: {label(tensor.slot, tensor.path)} has {tensor.numel} elements, but "
+                    f"the files hold the ranges {found}; a file is missing, or comes from another run"
+                )
+
+    @property
+    def step(self) -> int:
+        """The number of updates that were applied."""
+        return self.counters["step"]
+
+    def weights(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
+        """The model's state dict: whole tensors, in fp32 or `dtype`, a tied weight under each name."""
+        weights = {}
+        for leaf in self.leaves():
+            weights |= dict.fromkeys((leaf.path, *leaf.aliases), leaf.whole(leaf.dtype_as(dtype)))
+        return weights
+
+    def moments(self) -> dict[str, dict[str, torch.Tensor]]:
+        """The whole state of the optimizer and the rules, as `moments[path][slot]`."""
+        moments: dict[str, dict[str, torch.Tensor]] = {}
+        for tensor in self.tensors:
+            if tensor.slot != "param":
+                moments.setdefault(tensor.path, {})[tensor.slot] = tensor.whole()
+        return moments
+
+    def partitions(self) -> dict[str, dict[str, Stored]]:
+        """`partitions[path][slot]` has `.shape` and `.pieces`, each with `.rank`, `.start` and `.stop`."""
+        partitions: dict[str, dict[str, Stored]] = {}
+        for tensor in self.tensors:
+            partitions.setdefault(tensor.path, {})[tensor.slot] = tensor
+        return partitions
+
+    def leaves(self) -> list[Stored]:
+        """The tensors that belong in a state dict."""
+        return [t for t in self.tensors if t.slot == "param" and t.sample is None]
+
+
+def runs(start: int, stop: int, dtype: torch.dtype) -> Iterator[tuple[int, int]]:
+    """Cuts [start, stop) at the multiples of the chunk size, where blocks of checksums end too."""
+    size = CHUNK_BYTES // dtype.itemsize
+    while start < stop:
+        end = min(stop, (start // size + 1) * size)
+        yield start, end
+        start = end
+
+
+def joined(parts: Iterable[tuple[int, torch.Tensor]], start: int, numel: int) -> tuple[Piece, ...]:
+    """The pieces of `numel` elements from `start` on, when the (rank, tensor) `parts` lie end to end."""
+    pieces, position = [], -start
+    for rank, part in parts:
+        low, high = max(position, 0), min(position + part.numel(), numel)
+        if low < high:
+            pieces.append(Piece(rank, low, high, _slicer(part.detach().reshape(-1)[low - position :])))
+        position += part.numel()
+    return tuple(pieces)
+
+
+def _slicer(flat: torch.Tensor) -> Callable[[int, int], torch.Tensor]:
+    return lambda start, stop: flat[start:stop]
+
+
+def label(slot: str, path: str) -> str:
+    return repr(path) if slot == "param" else f"{slot} of {path!r}"
+
+
+def listing(names: Sequence[str], limit: int = 8) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

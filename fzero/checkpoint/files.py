@@ -1,0 +1,167 @@
+"""Writes safetensors files as a stream, and reads ranges of them back against checksums.
+
+The safetensors library wants all tensors in memory at once, and knows no checksums.
+"""
+
+import json
+import math
+import os
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fzero.errors import FzeroError
+
+BLOCK_BYTES = 1 << 20
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+@dataclass(frozen=True)
+class Stream:
+    """A tensor to write. Each chunk but the last is a whole number of blocks."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: Iterable[torch.Tensor]
+
+
+@contextmanager
+def naming(verb: str, path: Path) -> Iterator[None]:
+    """Turns the system's errors into errors that name the file."""
+    try:
+        yield
+    except OSError as error:
+        raise FzeroError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def write(path: Path, streams: Sequence[Stream]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Writes a durable file. Returns its record for a manifest, and each tensor's offset and checksums."""
+    streams = sorted(streams, key=lambda stream: -stream.dtype.itemsize)  # This aligns every tensor.
+    header = _header(streams)
+    places = {}
+    with naming("write", path), open(path, "wb") as file:
+        file.write(header)
+        flushed = 0
+        for stream in streams:
+            sums: list[int] = []
+            places[stream.name] = {"offset": file.tell(), "crc32": sums}
+            for chunk in stream.chunks:
+                data = _bytes(chunk)
+                sums += _checksums(data, BLOCK_BYTES)
+                file.write(data)
+                if file.tell() - flushed >= 16 * BLOCK_BYTES and hasattr(os, "posix_fadvise"):
+                    # Starts the disk on these pages now, so that fsync finds little left to wait for.
+                    os.posix_fadvise(file.fileno(), flushed, file.tell() - flushed, os.POSIX_FADV_DONTNEED)
+                    flushed = file.tell()
+        file.flush()
+        os.fsync(file.fileno())
+        return {"bytes": file.tell(), "header_bytes": len(header), "header_crc32": zlib.crc32(header)}, places
+
+
+def _header(streams: Sequence[Stream]) -> bytes:
+    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    offset = 0
+    for stream in streams:
+        end = offset + math.prod(stream.shape) * stream.dtype.itemsize
+        dtype = dtype_name(stream.name, stream.dtype)
+        table[stream.name] = {"dtype": dtype, "shape": stream.shape, "data_offsets": (offset, end)}
+        offset = end
+    text = json.dumps(table, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def dtype_name(name: str, dtype: torch.dtype) -> str:
+    if dtype not in DTYPE_NAMES:
+        raise FzeroError(f"{name!r} is {dtype}, which safetensors cannot hold; give it another dtype")
+    return DTYPE_NAMES[dtype]
+
+
+def _bytes(flat: torch.Tensor) -> memoryview:
+    return flat.detach().cpu().contiguous().view(torch.uint8).numpy().data
+
+
+def _checksums(data: memoryview, block: int) -> list[int]:
+    return [zlib.crc32(data[at : at + block]) for at in range(0, len(data), block)]
+
+
+class CheckedFile:
+    """A file that a manifest describes. It is not touched until something is read from it."""
+
+    def __init__(self, path: Path, record: dict[str, Any], block: int) -> None:
+        self.path, self._record, self._block = path, record, block
+        self._checked = False
+
+    def check(self) -> None:
+        """Checks the size and the header, once."""
+        if self._checked:
+            return
+        with naming("read", self.path):
+            size = self.path.stat().st_size
+        if size != self._record["bytes"]:
+            raise self._damaged(f"it has {size} bytes, but {self._record['bytes']} were written")
+        if zlib.crc32(_bytes(self._fetch(0, self._record["header_bytes"]))) != self._record["header_crc32"]:
+            raise self._damaged("its header does not match its checksum")
+        self._checked = True
+
+    def read(
+        self, name: str, piece: dict[str, Any], dtype: torch.dtype, start: int, stop: int
+    ) -> torch.Tensor:
+        """Elements [start, stop) of a piece. Only the blocks that hold them are read."""
+        self.check()
+        start, stop = start * dtype.itemsize, stop * dtype.itemsize
+        first, last = start // self._block, -(-stop // self._block)
+        low = first * self._block
+        high = min(last * self._block, (piece["stop"] - piece["start"]) * dtype.itemsize)
+        data = self._fetch(piece["offset"] + low, high - low)
+        if _checksums(_bytes(data), self._block) != piece["crc32"][first:last]:
+            raise self._damaged(f"{name} does not match its checksum")
+        return data[start - low : stop - low].view(dtype)
+
+    def _fetch(self, offset: int, size: int) -> torch.Tensor:
+        data = torch.empty(size, dtype=torch.uint8, device="cpu")
+        with naming("read", self.path), open(self.path, "rb") as file:
+            file.seek(offset)
+            if file.readinto(_bytes(data)) != size:
+                raise self._damaged("it ends early")
+        return data
+
+    def _damaged(self, how: str) -> FzeroError:
+        return damaged(self.path, how)
+
+
+def damaged(path: Path, how: str) -> FzeroError:
+    return FzeroError(f"{path} is damaged: {how}; restore the file, or load an older checkpoint")
+
+
+def sync_directory(path: Path) -> None:
+    """Makes the names in a directory durable."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
