@@ -20,6 +20,8 @@ from fzero_kernels.lists import Chunks, TensorList, address, cut
 CHUNK = 1 << 16
 # Waking a thread costs about as much as updating this many elements.
 _PER_THREAD = 1 << 17
+# From this many elements, building tables costs little and the cache no longer helps.
+_LARGE = 1 << 20
 _COEFFICIENTS = struct.Struct(f"{len(Coefficients._fields)}d")
 _SCALE_ONLY = struct.Struct(f"d{_COEFFICIENTS.size - 8}x")
 
@@ -35,7 +37,8 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
     chunks, _, counts, owners = _tables(first)
     partial = np.zeros((len(chunks.counts), kernel.sums))
     if not hyper.skip:
-        compiled = cpu_compiler.build(kernel, tuple([(name, each.dtype) for name, each in lists.items()]))
+        operands = tuple([(name, each.dtype) for name, each in lists.items()])
+        compiled = cpu_compiler.build(kernel, operands, _streamed(kernel, lists))
         k = _COEFFICIENTS.pack(*formulas.coefficients(map(_number, hyper), kernel.unbias))
         per_tensor = np.ones(len(first)) if ratios is None else ratios.detach().double().contiguous().numpy()
         _together(
@@ -59,9 +62,9 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
 
 
 def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
-    """`formulas.scale_into` on one pair of tensors. Unless threads would help, it builds no tables."""
+    """`formulas.scale_into` on one pair of tensors. A small one needs no tables."""
     count = dst.numel()
-    if count >= 4 * _PER_THREAD and torch.get_num_threads() > 1:
+    if count >= _LARGE:
         lists = {"dst": TensorList([dst]), "src": TensorList([src])}
         run(Kernel(formulas.scale_into, add), lists, Hyper(scale=weight), None)
     else:
@@ -71,7 +74,13 @@ def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
 
 @functools.cache
 def _scale_chunk(dst: torch.dtype, src: torch.dtype, add: bool) -> Callable[..., None]:
-    return cpu_compiler.build(Kernel(formulas.scale_into, add), (("dst", dst), ("src", src))).chunk
+    return cpu_compiler.build(Kernel(formulas.scale_into, add), (("dst", dst), ("src", src)), None).chunk
+
+
+def _streamed(kernel: Kernel, lists: dict[str, TensorList]) -> str | None:
+    """The large list that the kernel only writes, if any. An ordinary store would first read each line."""
+    name = "dst" if "dst" in lists and not kernel.variant else "copies"
+    return name if name in lists and lists[name].numel >= _LARGE and lists[name].aligned else None
 
 
 def _number(value: Scalar) -> float:

@@ -46,8 +46,9 @@ class _Value:
 class _Loop:
     """`formulas.Elements` for `width` elements at a time: each method appends instructions."""
 
-    def __init__(self, kernel: Kernel, operands: Operands, width: int) -> None:
+    def __init__(self, kernel: Kernel, operands: Operands, width: int, streamed: str | None) -> None:
         self.dtypes, self.width, self.sums = dict(operands), width, kernel.sums
+        self.streamed = streamed
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         k = Coefficients(*(self._scalar("%k", index) for index in range(len(Coefficients._fields))))
@@ -93,7 +94,8 @@ class _Loop:
     def store(self, name: str, value: _Value) -> _Value:
         kind = _STORED_AS[self.dtypes[name]]
         value = self._narrow(value, kind)
-        self.lines.append(f"store {self.of(kind)} {value}, ptr {self._at(name)}, align 1")
+        how = "align 16, !nontemporal !{i32 1}" if name == self.streamed else "align 1"
+        self.lines.append(f"store {self.of(kind)} {value}, ptr {self._at(name)}, {how}")
         return self._widen(value, kind)
 
     def ratio(self) -> _Value:
@@ -172,11 +174,13 @@ define void @chunk(i64 %count, ptr %k, ptr %ratio, ptr %sums, {pointers}) noinli
   {vector_loop}
   {scalar_loop}
   {store_sums}
+  {fence}
   ret void
 }}
 
 ; Threads take chunks in turn. Every chunk has its own sums, so it does not matter who takes which.
-define void @sweep(ptr %turn, i64 %chunks, ptr %counts, ptr %owners, ptr %k, ptr %ratios, ptr %sums, {pointers}) {{
+define void @sweep(ptr %turn, i64 %chunks, ptr %counts, ptr %owners, ptr %k, ptr %ratios, ptr %sums,
+                   {pointers}) {{
   br label %take
 take:
   %c = atomicrmw add ptr %turn, i64 1 monotonic
@@ -195,9 +199,9 @@ done:
 """
 
 
-def source(kernel: Kernel, operands: Operands) -> str:
+def source(kernel: Kernel, operands: Operands, streamed: str | None) -> str:
     """The kernel as LLVM IR."""
-    vector, scalar = _Loop(kernel, operands, _LANES), _Loop(kernel, operands, 1)
+    vector, scalar = _Loop(kernel, operands, _LANES, streamed), _Loop(kernel, operands, 1, None)
     names = [name for name, _ in operands]
     columns = [("counts", "i64"), ("owners", "i64"), *((name, "ptr") for name in names)]
     return _MODULE.format(
@@ -214,6 +218,7 @@ def source(kernel: Kernel, operands: Operands) -> str:
             f"%{name}.at = getelementptr {kind}, ptr %{name}, i64 %c\n%{name}.c = load {kind}, ptr %{name}.at"
             for name, kind in columns
         ),
+        fence="fence seq_cst" if streamed else "",
         sums=kernel.sums,
         declarations="\n".join(vector.declarations | scalar.declarations),
     )
@@ -242,14 +247,17 @@ def available() -> bool:
 
 
 @functools.cache
-def build(kernel: Kernel, operands: Operands) -> Compiled:
-    """Compiles the kernel for lists of these names and dtypes."""
+def build(kernel: Kernel, operands: Operands, streamed: str | None) -> Compiled:
+    """Compiles the kernel for lists of these names and dtypes.
+
+    Stores to the list named `streamed`, whose tensors must start on 16 bytes, go around the cache.
+    """
     with _LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
         target = llvm.Target.from_triple(llvm.get_process_triple())
         machine = target.create_target_machine(llvm.get_host_cpu_name(), _features(), jit=True)
-        module = llvm.parse_assembly(source(kernel, operands))
+        module = llvm.parse_assembly(source(kernel, operands, streamed))
         module.verify()
         engine = llvm.create_mcjit_compiler(module, machine)
         engine.finalize_object()

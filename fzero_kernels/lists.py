@@ -9,6 +9,7 @@ from torch import Tensor
 
 _FUSED_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
+_OPTIONAL = frozenset({"momenta", "max_nus", "copies"})
 
 
 def fusable(tensor: Tensor) -> bool:
@@ -39,9 +40,11 @@ class TensorList(Sequence[Tensor]):
     [3.0, 4.0]
     """
 
-    def __init__(self, tensors: Iterable[Tensor], *, name: str = "tensors") -> None:
-        if isinstance(tensors, Tensor):
-            raise ValueError(f"{name} is a single tensor; pass a list, such as [tensor]")
+    def __init__(self, tensors: Iterable[Tensor] | None, *, name: str = "tensors") -> None:
+        if tensors is None or isinstance(tensors, Tensor):
+            raise ValueError(
+                f"{name} is {'None' if tensors is None else 'a single tensor'}; pass a list of tensors"
+            )
         self._tensors = tuple(tensors)
         first = self._tensors[0] if self._tensors else None
         self.dtype = getattr(first, "dtype", torch.float32)
@@ -53,6 +56,7 @@ class TensorList(Sequence[Tensor]):
         self.numel = sum(self.sizes)
         self.fusable = all(map(fusable, self._tensors))
         self.addresses = tuple(map(address, self._tensors)) if self.fusable else ()
+        self.aligned = not any(start % 16 for start in self.addresses)
         # Each backend keeps what it derives from the addresses here.
         self.tables: dict[str, Any] = {}
 
@@ -85,11 +89,11 @@ class TensorList(Sequence[Tensor]):
 
 
 def matched(**lists: Sequence[Tensor] | None) -> dict[str, TensorList]:
-    """Prepares the lists that are not None, and checks that they pair up element by element."""
+    """Prepares the lists that were given, and checks that they pair up element by element."""
     prepared = {
         name: tensors if isinstance(tensors, TensorList) else TensorList(tensors, name=name)
         for name, tensors in lists.items()
-        if tensors is not None
+        if tensors is not None or name not in _OPTIONAL
     }
     (lead, first), *others = prepared.items()
     for name, other in others:

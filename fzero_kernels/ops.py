@@ -284,8 +284,8 @@ def _backend(name: Backend, device: torch.device, fused: bool) -> Any:
         raise ValueError(f"backend is {name!r}; use None or one of {', '.join(map(repr, _MODULES))}")
     if name != "torch" and not (fused and _module(name).accepts(device)):
         raise ValueError(
-            f"backend {name!r} cannot run these tensors on {device}; it needs its own kind of device, and plain "
-            "float32, bfloat16 or float16 tensors. Leave backend unset"
+            f"backend {name!r} cannot run these tensors on {device}; it needs its own kind of device, "
+            "and plain float32, bfloat16 or float16 tensors. Leave backend unset"
         )
     return _module(name)
 

@@ -1,0 +1,174 @@
+"""Launches the Triton kernels: at most three for a call, none of which makes the host wait."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import shutil
+import struct
+import tempfile
+import warnings
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
+from fzero_kernels.lists import Chunks, TensorList, address, cut
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if HAS_TRITON:
+    import triton
+    import triton.language as tl
+
+    from fzero_kernels import gpu_kernels
+
+    _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+
+CHUNK = 1 << 13
+_SLOTS = {"params": 0, "grads": 1, "mus": 2, "momenta": 2, "nus": 3, "max_nus": 4, "copies": 5}
+
+
+def accepts(device: torch.device) -> bool:
+    """Whether this backend can run on the device. Triton's interpreter runs on CPU tensors."""
+    if HAS_TRITON and triton.knobs.runtime.interpret:
+        return device.type == "cpu"
+    if device.type != "cuda":
+        return False
+    # Triton builds its own launcher with the C compiler.
+    if HAS_TRITON and any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return torch.cuda.get_device_capability(device) >= (7, 0)
+    warnings.warn(
+        "fused GPU kernels need Triton and gcc or clang; using slower torch operations", stacklevel=2
+    )
+    return False
+
+
+def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tensor | None) -> Tensor | None:
+    """Applies the kernel to each tensor, and returns its sums, if it has any."""
+    first = next(iter(lists.values()))
+    device, derived, partial, totals = first.device, None, None, None
+    with _current(device):
+        chunks = _chunks(first)
+        tables, types = [chunks.addresses] * 6, [gpu_kernels.ABSENT.value] * 6
+        for name, each in lists.items():
+            tables[_SLOTS[name]], types[_SLOTS[name]] = _chunks(each).addresses, _TYPES[each.dtype]
+        if "params" in lists:
+            derived = torch.empty(len(Coefficients._fields) + 1, dtype=torch.float32, device=device)
+            _launch(gpu_kernels.derive, (1,), derived, *map(_argument, hyper), kernel.unbias, num_warps=1)
+        if kernel.sums:
+            partial = torch.empty(len(chunks.counts), kernel.sums, dtype=torch.float64, device=device)
+            totals = partial.new_empty(len(first), kernel.sums)
+        _launch(
+            gpu_kernels.sweep,
+            (len(chunks.counts),),
+            *(tuple(tables), chunks.counts, chunks.owners, derived),
+            *(None if ratios is None else ratios.detach().float().contiguous(), partial),
+            *(getattr(gpu_kernels, kernel.formula.__name__), kernel.variant, kernel.sums, tuple(types)),
+        )
+        if kernel.sums:
+            _launch(
+                gpu_kernels.add_chunks, (len(first), kernel.sums), partial, chunks.bounds, totals, kernel.sums
+            )
+    return totals
+
+
+def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
+    """`formulas.scale_into` on one pair of tensors."""
+    if (count := dst.numel()) and address(dst) and address(src):
+        grid = (-(-count // gpu_kernels.BLOCK.value),)
+        with _current(dst.device):
+            _launch(gpu_kernels.scale_into, grid, dst.detach(), src.detach(), count, _argument(weight), add)
+
+
+def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def _argument(value: Scalar) -> Tensor | int:
+    """A scalar as `gpu_kernels._scalar` takes it. One on the host is read here, which waits for nothing."""
+    if isinstance(value, Tensor) and (value.is_cuda or triton.knobs.runtime.interpret):
+        return value.detach()
+    return int(struct.unpack("q", struct.pack("d", float(value)))[0])
+
+
+def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+    # Unfused arithmetic gives an element the same bits in the aligned loop and in the masked one.
+    with_usable_cache(kernel, lambda: kernel[grid](*args, enable_fp_fusion=False, **options))
+
+
+def with_usable_cache(kernel: Any, attempt: Callable[[], Any]) -> Any:
+    """Tries again with an empty private cache, in case Triton's is read-only or holds a damaged entry.
+
+    Either fault shows before the kernel is launched, so nothing runs twice.
+    """
+    try:
+        return attempt()
+    except Exception:
+        if triton.knobs.runtime.interpret:
+            raise
+    shared, private = triton.knobs.cache.dir, tempfile.mkdtemp(prefix="fzero-triton-")
+    atexit.register(shutil.rmtree, private, ignore_errors=True)
+    triton.knobs.cache.dir = private
+    kernel.device_caches.clear()
+    try:
+        return attempt()
+    except Exception:
+        triton.knobs.cache.dir = shared
+        raise
+
+
+@dataclass(frozen=True)
+class _Upload:
+    """A list's chunks on its device."""
+
+    chunks: Chunks
+    host: Tensor  # a graph that captured the copy reads this at every replay
+    stream: Any = None
+    done: Any = None
+
+
+# Plain lists are prepared anew at every call, so their tables are found again by address.
+_RECENT: OrderedDict[tuple[Any, ...], _Upload] = OrderedDict()
+_RECENT_LIMIT = 64
+# A CUDA graph keeps raw pointers to the tables, and does not say when it is gone.
+_IN_GRAPHS: dict[int, _Upload] = {}
+
+
+def _chunks(tensors: TensorList) -> Chunks:
+    capturing = tensors.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    upload = tensors.tables.get("gpu")
+    if upload is None:
+        key = (tensors.addresses, tensors.sizes, tensors.dtype, tensors.device)
+        known = _RECENT.pop(key, None)
+        upload = known or _upload(tensors, capturing)
+        # A copy made during capture has not run yet, so nothing outside the graph may rely on it.
+        if known or not capturing:
+            tensors.tables["gpu"] = _RECENT[key] = upload
+            if len(_RECENT) > _RECENT_LIMIT:
+                _RECENT.popitem(last=False)
+    if capturing:
+        _IN_GRAPHS[id(upload)] = upload
+    elif upload.stream is not None and (stream := torch.cuda.current_stream()) != upload.stream:
+        stream.wait_event(upload.done)
+        upload.chunks.addresses.record_stream(stream)
+    return upload.chunks
+
+
+def _upload(tensors: TensorList, capturing: bool) -> _Upload:
+    columns = cut(tensors.addresses, tensors.sizes, tensors.dtype.itemsize, CHUNK)
+    # Every column starts on 16 bytes, or Triton would compile a kernel for each mix of alignments.
+    padded = [np.pad(column, (0, len(column) % 2)) for column in columns]
+    host = torch.from_numpy(np.concatenate(padded))
+    on_gpu = tensors.device.type == "cuda"
+    host = host.pin_memory() if on_gpu else host
+    parts = host.to(tensors.device, non_blocking=True).split([len(column) for column in padded])
+    chunks = Chunks(*(part[: len(column)] for part, column in zip(parts, columns, strict=True)))
+    if capturing or not on_gpu:
+        return _Upload(chunks, host)
+    stream = torch.cuda.current_stream()
+    return _Upload(chunks, host, stream, stream.record_event())
