@@ -1,11 +1,8 @@
-"""Runs compiled kernels over CPU tensors, on at most `torch.get_num_threads()` threads."""
+"""Runs compiled kernels over CPU tensors, on torch's own threads."""
 
 import ctypes
 import functools
-import os
-import struct
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from array import array
 from typing import Any
 
 import numpy as np
@@ -18,12 +15,9 @@ from fzero_kernels.lists import Chunks, TensorList, address, cut
 
 # Fixed, so that the order of a sum does not depend on the number of threads.
 CHUNK = 1 << 16
-# Waking a thread costs about as much as updating this many elements.
-_PER_THREAD = 1 << 17
-# From this many elements, building tables costs little and the cache no longer helps.
+# From this many elements, an output is written around the cache: an ordinary store first reads its line.
 _LARGE = 1 << 20
-_COEFFICIENTS = struct.Struct(f"{len(Coefficients._fields)}d")
-_SCALE_ONLY = struct.Struct(f"d{_COEFFICIENTS.size - 8}x")
+_ZEROS = array("d", [0.0] * len(Coefficients._fields))
 
 
 def accepts(device: torch.device) -> bool:
@@ -37,24 +31,14 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
     chunks, _, counts, owners = _tables(first)
     partial = np.zeros((len(chunks.counts), kernel.sums))
     if not hyper.skip:
+        streamed = "copies" in lists and first.numel >= _LARGE and lists["copies"].aligned
         operands = tuple([(name, each.dtype) for name, each in lists.items()])
-        compiled = cpu_compiler.build(kernel, operands, _streamed(kernel, lists))
-        k = _COEFFICIENTS.pack(*formulas.coefficients(map(_number, hyper), kernel.unbias))
-        per_tensor = np.ones(len(first)) if ratios is None else ratios.detach().double().contiguous().numpy()
-        _together(
-            min(torch.get_num_threads(), first.numel // _PER_THREAD),
-            compiled.sweep,
-            *(
-                ctypes.byref(ctypes.c_int64(0)),
-                len(partial),
-                counts,
-                owners,
-                k,
-                per_tensor.ctypes,
-                partial.ctypes,
-            ),
-            *[_tables(each)[1] for each in lists.values()],
-        )
+        compiled = cpu_compiler.build(kernel, operands, "copies" if streamed else None)
+        k = array("d", formulas.coefficients(map(_number, hyper), kernel.unbias))
+        per_tensor = np.empty(len(first)) if ratios is None else ratios.detach().double().contiguous().numpy()
+        tables = [_tables(each)[1] for each in lists.values()]
+        pointers = [_start(k), per_tensor.ctypes.data, partial.ctypes.data, counts, owners, *tables]
+        _sweep(compiled, first.numel, len(partial), pointers)
     if not kernel.sums:
         return None
     totals = [np.bincount(chunks.owners, column, len(first)) for column in partial.T]
@@ -62,25 +46,34 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
 
 
 def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
-    """`formulas.scale_into` on one pair of tensors. A small one needs no tables."""
-    count = dst.numel()
-    if count >= _LARGE:
-        lists = {"dst": TensorList([dst]), "src": TensorList([src])}
-        run(Kernel(formulas.scale_into, add), lists, Hyper(scale=weight), None)
-    else:
-        k = _SCALE_ONLY.pack(_number(weight))
-        _scale_chunk(dst.dtype, src.dtype, add)(count, k, k, None, address(dst), address(src))
+    """`formulas.scale_into` on one pair of tensors, without the cost of preparing lists."""
+    count, target, source = dst.numel(), address(dst), address(src)
+    compiled = _scale_kernel(dst.dtype, src.dtype, add, count >= _LARGE and not add and target % 16 == 0)
+    k = array("d", _ZEROS)
+    k[0] = _number(weight)
+    at = _start(k)
+    if count < 2 * CHUNK:
+        compiled.chunk(count, at, at, None, target, source)
+        return
+    whole, rest = divmod(count, CHUNK)
+    tables = [array("q", [CHUNK] * whole + [rest]), array("q", [0] * (whole + 1))]
+    for start, stride in ((target, CHUNK * dst.itemsize), (source, CHUNK * src.itemsize)):
+        tables.append(array("q", range(start, start + (whole + 1) * stride, stride)))
+    _sweep(compiled, count, whole + 1, [at, at, 0, *map(_start, tables)])
 
 
 @functools.cache
-def _scale_chunk(dst: torch.dtype, src: torch.dtype, add: bool) -> Callable[..., None]:
-    return cpu_compiler.build(Kernel(formulas.scale_into, add), (("dst", dst), ("src", src)), None).chunk
+def _scale_kernel(dst: torch.dtype, src: torch.dtype, add: bool, streamed: bool) -> cpu_compiler.Compiled:
+    operands = (("dst", dst), ("src", src))
+    return cpu_compiler.build(Kernel(formulas.scale_into, add), operands, "dst" if streamed else None)
 
 
-def _streamed(kernel: Kernel, lists: dict[str, TensorList]) -> str | None:
-    """The large list that the kernel only writes, if any. An ordinary store would first read each line."""
-    name = "dst" if "dst" in lists and not kernel.variant else "copies"
-    return name if name in lists and lists[name].numel >= _LARGE and lists[name].aligned else None
+def _sweep(compiled: cpu_compiler.Compiled, numel: int, chunks: int, pointers: list[int]) -> None:
+    job = array("q", [0, chunks, *pointers])
+    if numel >= 2 * CHUNK and (threads := torch.get_num_threads()) > 1 and (parallel := _openmp()):
+        parallel(compiled.sweep, _start(job), threads, 0)
+    else:
+        compiled.sweep(_start(job))
 
 
 def _number(value: Scalar) -> float:
@@ -95,20 +88,18 @@ def _tables(tensors: TensorList) -> tuple[Chunks, int, int, int]:
     return tensors.tables["cpu"]
 
 
-def _together(threads: int, work: Callable[..., None], *args: Any) -> None:
-    helpers = []
-    try:
-        for _ in range(threads - 1):
-            helpers.append(_pool(os.getpid()).submit(work, *args))
-        work(*args)
-    finally:
-        # The helpers write through raw pointers, so none may outlive the call.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+def _start(values: array) -> int:
+    return values.buffer_info()[0]
 
 
 @functools.cache
-def _pool(pid: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork. Idle threads sleep."""
-    return ThreadPoolExecutor(os.cpu_count(), "fzero-kernels")
+def _openmp() -> Any:
+    """The call that runs a function on a team of threads, from the OpenMP runtime that torch links to.
+
+    torch's threads spin for milliseconds after each operation, so a second pool would fight them for cores.
+    """
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel is not None:
+        parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+        parallel.restype = None
+    return parallel

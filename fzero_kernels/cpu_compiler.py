@@ -18,6 +18,7 @@ import torch
 from fzero_kernels.formulas import Coefficients, Kernel
 
 _LANES = 16
+_PREFETCH_BYTES = 1024
 _STORED_AS = {torch.float32: "float", torch.float16: "half", torch.bfloat16: "i16"}
 _LOCK = threading.Lock()
 
@@ -89,7 +90,10 @@ class _Loop:
 
     def load(self, name: str) -> _Value:
         kind = _STORED_AS[self.dtypes[name]]
-        return self._widen(self.emit(f"load {self.of(kind)}, ptr {self._at(name)}, align 1"), kind)
+        at = self._at(name)
+        ahead = self.emit(f"getelementptr i8, ptr {at}, i64 {_PREFETCH_BYTES}")
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {ahead}, i32 0, i32 3, i32 1)")
+        return self._widen(self.emit(f"load {self.of(kind)}, ptr {at}, align 1"), kind)
 
     def store(self, name: str, value: _Value) -> _Value:
         kind = _STORED_AS[self.dtypes[name]]
@@ -179,11 +183,11 @@ define void @chunk(i64 %count, ptr %k, ptr %ratio, ptr %sums, {pointers}) noinli
 }}
 
 ; Threads take chunks in turn. Every chunk has its own sums, so it does not matter who takes which.
-define void @sweep(ptr %turn, i64 %chunks, ptr %counts, ptr %owners, ptr %k, ptr %ratios, ptr %sums,
-                   {pointers}) {{
+define void @sweep(ptr %job) nounwind {{
+  {fields}
   br label %take
 take:
-  %c = atomicrmw add ptr %turn, i64 1 monotonic
+  %c = atomicrmw add ptr %job, i64 1 monotonic
   %any = icmp slt i64 %c, %chunks
   br i1 %any, label %work, label %done
 work:
@@ -195,6 +199,7 @@ work:
 done:
   ret void
 }}
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 {declarations}
 """
 
@@ -204,6 +209,10 @@ def source(kernel: Kernel, operands: Operands, streamed: str | None) -> str:
     vector, scalar = _Loop(kernel, operands, _LANES, streamed), _Loop(kernel, operands, 1, None)
     names = [name for name, _ in operands]
     columns = [("counts", "i64"), ("owners", "i64"), *((name, "ptr") for name in names)]
+    fields = [
+        ("chunks", "i64"),
+        *((name, "ptr") for name in ("k", "ratios", "sums", "counts", "owners", *names)),
+    ]
     return _MODULE.format(
         pointers=", ".join(f"ptr %{name}" for name in names),
         chunk_pointers=", ".join(f"ptr %{name}.c" for name in names),
@@ -213,6 +222,11 @@ def source(kernel: Kernel, operands: Operands, streamed: str | None) -> str:
             f"%both{j} = fadd double %total{_LANES}.{j}, %total1.{j}\n"
             f"%slot{j} = getelementptr double, ptr %sums, i64 {j}\nstore double %both{j}, ptr %slot{j}"
             for j in range(kernel.sums)
+        ),
+        fields="\n".join(
+            f"%{name}.field = getelementptr i64, ptr %job, i64 {index}\n"
+            f"%{name} = load {kind}, ptr %{name}.field"
+            for index, (name, kind) in enumerate(fields, 1)
         ),
         lookups="\n".join(
             f"%{name}.at = getelementptr {kind}, ptr %{name}, i64 %c\n%{name}.c = load {kind}, ptr %{name}.at"
@@ -226,7 +240,11 @@ def source(kernel: Kernel, operands: Operands, streamed: str | None) -> str:
 
 @dataclass(frozen=True)
 class Compiled:
-    """The two entry points in `_MODULE`. ctypes releases the GIL around each call."""
+    """The two entry points in `_MODULE`. ctypes releases the GIL around each call.
+
+    `sweep` takes an int64 array: 0, the number of chunks, then the addresses of the coefficients, the
+    ratios, the sums, the chunks' counts, their owners, and each list's table of chunk addresses.
+    """
 
     chunk: Callable[..., None]
     sweep: Callable[..., None]
@@ -263,7 +281,7 @@ def build(kernel: Kernel, operands: Operands, streamed: str | None) -> Compiled:
         engine.finalize_object()
         size, pointer = ctypes.c_int64, ctypes.c_void_p
         chunk = ctypes.CFUNCTYPE(None, size, *[pointer] * (3 + len(operands)))
-        sweep = ctypes.CFUNCTYPE(None, pointer, size, *[pointer] * (5 + len(operands)))
+        sweep = ctypes.CFUNCTYPE(None, pointer)
         return Compiled(
             chunk(engine.get_function_address("chunk")), sweep(engine.get_function_address("sweep")), engine
         )
