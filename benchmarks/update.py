@@ -82,22 +82,6 @@ def torch_mixed(params, grads, *, scale):
     return Contender(step, params)
 
 
-def torch_mixed_plain(params, grads, *, scale):
-    """The same as it is usually written, with a new float32 gradient at every step."""
-    copies, adamw = like(params, torch.bfloat16), torch_adamw(params, like(params))
-
-    def step():
-        for param, grad in zip(params, grads, strict=True):
-            param.grad = grad.float() if scale == 1 else grad.float().div_(scale)
-        torch.nn.utils.clip_grad_norm_(params, 1.0)
-        adamw.step()
-        for copy, param in zip(copies, params, strict=True):
-            copy.copy_(param)
-            param.grad = None
-
-    return Contender(step, params)
-
-
 def deepspeed_adamw(params, grads):
     try:
         from deepspeed.ops.adam import DeepSpeedCPUAdam
@@ -138,10 +122,7 @@ def cases(suite):
             torch.bfloat16,
             30,
             partial(fused_mixed, scale=scale),
-            {
-                "torch, tuned": (partial(torch_mixed, scale=scale), 1.5 if gpu else 2.3),
-                "torch, plain": (partial(torch_mixed_plain, scale=scale), 1.5 if gpu else 2.3),
-            },
+            {"torch": (partial(torch_mixed, scale=scale), 1.5 if gpu else 2.3)},
             0.85 if gpu else None,
         ),
         Case("AdamW", torch.float32, 28, adamw, adamw_peers),
