@@ -1,0 +1,34 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.ranks import Ranks
+
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+settings.register_profile(
+    "fzero", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("fzero")
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    pool = Ranks()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(autouse=True)
+def _doctest_setting(request, doctest_namespace):
+    if isinstance(request.node, pytest.DoctestItem):
+        import fzero
+
+        doctest_namespace.update(fz=fzero, torch=torch)
+        request.getfixturevalue("monkeypatch").chdir(request.getfixturevalue("tmp_path"))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

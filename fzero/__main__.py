@@ -1,0 +1,5 @@
+import sys
+
+from fzero.cli import main
+
+sys.exit(main())

@@ -1,0 +1,26 @@
+"""The command line. Each command is a module with `HELP`, `add_arguments` and `run`."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from fzero.errors import FzeroError
+
+COMMANDS = ("check", "inspect", "export")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="fzero", description="ZeRO as pure functions on PyTorch.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    modules = {name: importlib.import_module(f"fzero.cli.{name}") for name in COMMANDS}
+    for name, module in modules.items():
+        module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP))
+    args = parser.parse_args(argv)
+    try:
+        return modules[args.command].run(args)
+    except FzeroError as error:
+        print(f"fzero {args.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

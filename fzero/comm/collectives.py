@@ -1,0 +1,145 @@
+"""Every collective that carries tensors. Each starts at once, and returns a function that waits for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fzero.comm.groups import native_forced
+
+Wait = Callable[[], Any]
+
+# torch 2.13 renamed these two, and warns about the old names.
+_all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+@dataclass
+class Traffic:
+    """What this process has issued. Bytes are those that a ring sends from one rank."""
+
+    collectives: int = 0
+    sent_bytes: int = 0
+    votes: int = 0
+
+
+traffic = Traffic()
+
+
+def ring_bytes(collective: str, nbytes: int, ranks: int) -> int:
+    """The bytes that one rank sends when a tensor of `nbytes` in all goes through `collective`."""
+    return (2 if collective == "all_reduce" else 1) * nbytes * (ranks - 1) // ranks
+
+
+def _done() -> None:
+    pass
+
+
+class Group:
+    """Some ranks, in ascending order. Without a process group it is this rank alone."""
+
+    def __init__(self, process_group: Any = None) -> None:
+        self._group = process_group
+        self.alone = process_group is None
+        self.rank: int = 0 if self.alone else process_group.rank()
+        self.size: int = 1 if self.alone else process_group.size()
+        # gloo's own all-gather and reduce-scatter take four times as long as sends between pairs.
+        self._pairwise = not self.alone and dist.get_backend(process_group) == "gloo" and not native_forced()
+
+    def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
+        if self.alone:
+            return _done
+        self._count("all_reduce", tensor)
+        return dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self._group, async_op=True).wait
+
+    def broadcast(self, tensor: Tensor) -> Wait:
+        """From the first rank."""
+        if self.alone:
+            return _done
+        self._count("broadcast", tensor)
+        return dist.broadcast(tensor.view(torch.uint8), group=self._group, group_src=0, async_op=True).wait
+
+    def all_gather(self, whole: Tensor, shard: Tensor | None = None) -> Wait:
+        """Fills `whole` with every rank's `shard`. By default that is already in its place."""
+        own = self._part(whole, self.rank)
+        sent = own if shard is None else shard
+        if not self.alone:
+            self._count("all_gather", whole)
+            if not self._pairwise:
+                return _all_gather(whole, sent, group=self._group, async_op=True).wait
+        works = self._swap([self._part(whole, peer) for peer in self._peers()], [sent] * (self.size - 1))
+        if shard is not None:
+            own.copy_(shard)
+        return lambda: [work.wait() for work in works]
+
+    def scratch_size(self, whole: int, in_place: bool) -> int:
+        """The elements of scratch that `reduce_scatter` needs."""
+        return whole // self.size * max(0, self.size - 1 - (not in_place)) if self._pairwise else 0
+
+    def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
+        """Sums this rank's shard of `whole` over the ranks, into `out` or else in place."""
+        own = self._part(whole, self.rank)
+        if self.alone:
+            return _done if out is None else lambda: out.copy_(own)
+        self._count("reduce_scatter", whole)
+        total = own if out is None else out
+        if not self._pairwise:
+            return _reduce_scatter(total, whole, group=self._group, async_op=True).wait
+        spare = list(scratch.view(-1, len(own)))
+        # The first peer's part lands straight in `out`, which saves a pass over it.
+        received, rest = (spare, spare) if out is None else ([out, *spare], [own, *spare])
+        works = self._swap(received, [self._part(whole, peer) for peer in self._peers()])
+
+        def wait() -> None:
+            for work in works:
+                work.wait()
+            for part in rest:
+                total.add_(part)
+
+        return wait
+
+    def all_to_all(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
+        """Sends `parts[r]` to rank r, and returns what each rank sent here. It blocks."""
+        if self.alone:
+            return parts
+        sent = torch.cat(list(parts))
+        received = sent.new_empty(sum(sizes))
+        traffic.collectives += 1
+        traffic.sent_bytes += sent.nbytes - parts[self.rank].nbytes
+        dist.all_to_all_single(received, sent, list(sizes), [len(part) for part in parts], self._group)
+        return received.split(list(sizes))
+
+    def all_reduce_rows(self, matrix: Tensor) -> Wait:
+        """Like `all_reduce`, but only the rows that hold something travel. It waits for the device."""
+        rows = matrix.ne(0).any(dim=1).nonzero().squeeze(1)
+        counts = rows.new_zeros(self.size)
+        self.all_gather(counts, rows.new_tensor([len(rows)]))()
+        sizes = counts.tolist()
+        if self.alone or sum(sizes) >= len(matrix):
+            return self.all_reduce(matrix)
+        width = matrix.shape[1]
+        indices = self.all_to_all([rows] * self.size, sizes)
+        values = self.all_to_all([matrix[rows].flatten()] * self.size, [size * width for size in sizes])
+        matrix[rows] = 0
+        for index, value in zip(indices, values, strict=True):  # in rank order, so all get the same bits
+            matrix[index] += value.view(-1, width)
+        return _done
+
+    def _part(self, whole: Tensor, rank: int) -> Tensor:
+        size = len(whole) // self.size
+        return whole[rank * size : (rank + 1) * size]
+
+    def _peers(self) -> list[int]:
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> list[Any]:
+        peers = self._peers()
+        works = [self._group.recv([part], peer, 0) for part, peer in zip(received, peers, strict=True)]
+        return works + [self._group.send([part], peer, 0) for part, peer in zip(sent, peers, strict=True)]
+
+    def _count(self, collective: str, tensor: Tensor) -> None:
+        traffic.collectives += 1
+        traffic.sent_bytes += ring_bytes(collective, tensor.nbytes, self.size)

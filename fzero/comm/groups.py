@@ -1,0 +1,96 @@
+"""Joins the job that a launcher started, and keeps fzero's own process groups."""
+
+import atexit
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from fzero.errors import FzeroError, check_number
+
+_groups: dict[tuple[Any, ...], Any] = {}
+
+
+def _joined() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank() -> int:
+    """This process's rank: 0 under plain `python`. It never communicates.
+
+    >>> fz.rank()
+    0
+    """
+    return dist.get_rank() if _joined() else int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    """The number of ranks: 1 under plain `python`. It never communicates.
+
+    >>> fz.world_size()
+    1
+    """
+    return dist.get_world_size() if _joined() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def timeout() -> timedelta:
+    text = os.environ.get("FZERO_TIMEOUT", "1800")
+    seconds = float(text) if text.replace(".", "", 1).isdigit() else text
+    return timedelta(seconds=check_number("FZERO_TIMEOUT", "the seconds", seconds, open_low=True))
+
+
+def native_forced() -> bool:
+    """Whether to take NCCL's code path on every backend, and even with one rank."""
+    return os.environ.get("FZERO_COLLECTIVES") == "native"
+
+
+def choose_device(device: torch.device | str | int | None) -> torch.device:
+    try:
+        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise FzeroError(f"device must be something like 'cpu' or 'cuda:0', not {device!r}") from error
+    if chosen.type != "cuda":
+        return torch.device("cpu") if chosen.type == "cpu" else chosen
+    count, index = torch.cuda.device_count(), chosen.index
+    if index is None:
+        # A launcher that shows each rank one GPU has already chosen.
+        local = os.environ.get("LOCAL_RANK") if count > 1 else "0"
+        index = torch.cuda.current_device() if local is None else int(local)
+    if index >= count:
+        raise FzeroError(
+            f"this rank wants cuda:{index}, but sees {count} GPUs; start fewer ranks, or use 'cpu'"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def join() -> bool:
+    """Starts torch.distributed if a launcher asked for it. Says whether collectives are needed."""
+    if not _joined() and "WORLD_SIZE" in os.environ and (world_size() > 1 or native_forced()):
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
+        dist.init_process_group(backend, timeout=timeout())
+        atexit.register(_leave)
+    return _joined() and (world_size() > 1 or native_forced())
+
+
+def _leave() -> None:
+    if _joined():
+        dist.destroy_process_group()
+    _groups.clear()
+
+
+def process_group(rows: list[list[int]], device: torch.device, purpose: str) -> Any:
+    """The group of the row that holds this rank. All ranks ask together; the answer is kept."""
+    world = dist.group.WORLD
+    for key in [key for key in _groups if key[0] is not world]:
+        del _groups[key]
+    key = (world, device.type, purpose, *map(tuple, rows))
+    if key not in _groups:
+        backend = "fake" if dist.get_backend() == "fake" else dist.get_default_backend_for_device(device)
+        for row in rows:
+            group = dist.new_group(row, timeout=timeout(), backend=backend)
+            if rank() in row:
+                _groups[key] = group
+    return _groups[key]

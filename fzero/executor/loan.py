@@ -1,0 +1,89 @@
+"""Lends a state's leaves to the caller's function for the length of one call."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero.comm.agenda import Agenda
+from fzero.executor.gather import Gatherer
+from fzero.executor.lazy import Lazy
+from fzero.executor.lent import Expired, Lent, Role, shares_memory, written_error
+from fzero.executor.reduce import Reducer
+from fzero.executor.store import Store
+from fzero.layout.units import Unit
+
+
+class Loan:
+    """`params` is the caller's tree. Its buffers are working copies, so that the state stays as it is."""
+
+    def __init__(self, store: Store, agenda: Agenda, *, training: bool) -> None:
+        self.store = store
+        precision = store.plan.precision
+        self.role = Role(training, None if precision.autocast else precision.dtype)
+        self.gatherer = Gatherer(store, agenda)
+        self.reducer = Reducer(store, agenda) if training else None
+        self.buffers: dict[Unit, Tensor] = {}
+        self._whole: list[tuple[Lent, int]] = []
+        self._hooks: list[Any] = []
+        tensors: dict[str, Tensor] = {}
+        with torch.inference_mode(False):
+            for unit in store.plan.units:
+                paths = (segment.leaf.path for segment in unit.segments)
+                tensors.update(zip(paths, self._lend(unit), strict=True))
+        self.params = store.plan.tree.build(tensors)
+
+    def _lend(self, unit: Unit) -> list[Any]:
+        if unit.style.kind == "buffer":
+            self.buffers[unit] = flat = self.store.slab(unit, "weights").get(range(unit.numel)).clone()
+            return _views(unit, flat)
+        leaves: list[Lent]
+        if unit.lazy:
+            leaves = [self.gatherer.lazy(unit, segment) for segment in unit.segments]
+        else:
+            if unit not in self.store.cache:
+                self.store.cache[unit] = _views(unit, self.store.slab(unit, "weights").get(range(unit.numel)))
+            views = zip(self.store.cache[unit], unit.segments, strict=True)
+            leaves = [Lent.of(view, segment.leaf.path) for view, segment in views]
+            self._whole += [(leaf, leaf._version) for leaf in leaves]
+        for index, leaf in enumerate(leaves):
+            leaf.role = self.role
+            if self.reducer is not None and unit.style.kind == "trained":
+                leaf.requires_grad = True
+                self._hooks.append(
+                    leaf.register_post_accumulate_grad_hook(partial(self.reducer.take, unit, index))
+                )
+        return leaves
+
+    def check(self) -> None:
+        """Finds the writes that a lent tensor cannot refuse: those through a view or a function."""
+        written = [leaf.path for leaf, version in self._whole if leaf._version != version]
+        for path in written:
+            self.store.stale = True
+            if not self.store.has_master(self.store.plan.places[path][0]):
+                self.store.broken = f"the only copy of {path!r} was written to inside a call"
+        if written:
+            raise written_error(written[0])
+
+    def copy_out(self, value: Any) -> Any:
+        """`value`, or a copy if it is a tensor that depends on the state's memory."""
+        if not isinstance(value, Tensor):
+            return value
+        whole = (self.store.slab(unit, "weights").tensor for unit in self.store.plan.units if not unit.lazy)
+        lent = isinstance(value, Lazy) or any(shares_memory(value, flat) for flat in whole)
+        return value.clone() if lent else value
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        for leaf, _ in self._whole:
+            leaf.__class__ = Expired  # type: ignore[assignment]
+        self.gatherer.close()
+        if self.reducer is not None:
+            self.reducer.close()
+
+
+def _views(unit: Unit, flat: Tensor) -> list[Tensor]:
+    # `.data` gives each its own version counter, so a write to one is not blamed on its neighbours.
+    return [segment.view(flat).data for segment in unit.segments]

@@ -1,0 +1,202 @@
+"""Turns an `nn.Module` into a dict of tensors and a pure function."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fzero.errors import FzeroError
+from fzero.executor.call import running
+from fzero.executor.lazy import Lazy, materialized
+from fzero.executor.lent import Lent, Role
+from fzero.executor.skeleton import initializer, is_compiled, rewire, tensor_tables
+from fzero.layout.tree import Buffer, Frozen, Origin, as_patterns, no_match, origins
+
+
+def from_module(
+    module: nn.Module, *, training: bool | None = None, materialize: str | Iterable[str] = ()
+) -> tuple[dict[str, Any], "Apply"]:
+    """Returns `(params, apply)`. The module is left untouched, and `apply` holds none of its weights.
+
+    `params` has torch's dotted names, a tied weight once. Parameters that need no gradient are `Frozen`, and
+    buffers are `Buffer`s. The module may be on the meta device: `init` then makes or loads the values.
+
+    `apply` runs in training mode in a step, and in eval mode in `evaluate` and on read-only states, unless
+    `training` fixes the mode. Submodules that match `materialize`, and compiled ones, get weights with real
+    memory while they run.
+
+    >>> params, apply = fz.from_module(torch.nn.Linear(3, 2))
+    >>> list(params), apply(params, torch.ones(5, 3)).shape
+    (['weight', 'bias'], torch.Size([5, 2]))
+    """
+    if not isinstance(module, nn.Module):
+        raise FzeroError(
+            f"from_module takes an nn.Module, not a {type(module).__name__}; give a pytree to fz.init"
+        )
+    names: dict[int, list[str]] = defaultdict(list)
+    params: dict[str, Any] = {}
+    found: dict[str, tuple[Tensor, bool]] = {}
+    for prefix, each in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in (*each._parameters.items(), *each._buffers.items()):
+            name = f"{prefix}.{attribute}".lstrip(".")
+            if tensor is None:
+                continue
+            if nn.parameter.is_lazy(tensor):
+                raise FzeroError(f"{name!r} has no shape yet; run the module once before from_module")
+            names[id(tensor)].append(name)
+            if len(names[id(tensor)]) == 1:
+                found[name] = (tensor, isinstance(each, nn.Embedding | nn.EmbeddingBag))
+                if attribute in each._buffers:
+                    params[name] = Buffer(tensor, attribute not in each._non_persistent_buffers_set)
+                else:
+                    params[name] = tensor if tensor.requires_grad else Frozen(tensor)
+    apply = Apply(module, {name: tensor for name, (tensor, _) in found.items()}, training, materialize)
+    scratch = cache(partial(rewire_fresh, apply._skeleton))
+    for name, (tensor, embedding) in found.items():
+        origins[tensor] = Origin(name, tuple(names[id(tensor)][1:]), embedding, initializer(scratch, name))
+    return params, apply
+
+
+def rewire_fresh(module: nn.Module) -> nn.Module:
+    return rewire(module, {})
+
+
+class Apply:
+    """`apply(params, *args, **kwargs)` is the module's forward. `apply.bind(params)` is a module."""
+
+    def __init__(
+        self, module: nn.Module, tensors: dict[str, Tensor], training: bool | None, materialize: Any
+    ) -> None:
+        # On the meta device, a weight that binding has missed fails loudly.
+        self._metas = {name: _meta(tensor) for name, tensor in tensors.items()}
+        self._skeleton = rewire({0: module}, {id(tensors[name]): meta for name, meta in self._metas.items()})[
+            0
+        ]
+        self._training = training
+        modules = dict(self._skeleton.named_modules())
+        self._modules = list(modules.values())
+        # A part that was put in eval mode within a training model, such as a frozen norm, stays in it.
+        self._follow_mode = [each for each in self._modules if each.training or not module.training]
+        self._blocks = [each for each in self._modules if is_compiled(each)]
+        for pattern in as_patterns("from_module(materialize=...)", materialize):
+            if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
+                raise no_match("from_module(materialize=...)", pattern, list(modules))
+            self._blocks += [each for each in matched if each not in self._blocks]
+        self._layers = [each for each in self._modules if each._parameters and not each._modules]
+        self._with_buffers = [each for each in self._modules if each._buffers]
+
+    def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        tensors = self._tensors(params)
+        role = _role(tensors)
+        bindings = running[-1].bindings if running else {}
+        ids = tuple(map(id, tensors))
+        if bindings.get(self, (None,))[0] != ids:
+            bindings[self] = (ids, *self._bind(tensors, role, None))
+        _, module, buffers = bindings[self]
+        if role is not None and role.input_dtype is not None:
+            args, kwargs = _cast((args, kwargs), role.input_dtype)
+        result = module(*args, **kwargs)
+        for table, name, lent in buffers:
+            # `self.buffer = ...` in a forward is an update too, as long as the shape stays.
+            if (new := table[name]) is not lent and new is not None and new.shape == lent.shape:
+                lent.data.copy_(new.detach())
+                table[name] = lent
+        return result
+
+    def bind(self, params: Mapping[str, Any], *, training: bool | None = None) -> nn.Module:
+        """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
+        tensors = self._tensors(params)
+        return self._bind(tensors, _role(tensors), training)[0]
+
+    def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
+        if not isinstance(params, Mapping):
+            raise FzeroError(
+                f"apply takes the params first, not a {type(params).__name__}: apply(params, *inputs)"
+            )
+        try:
+            values = [params[name] for name in self._metas]
+        except KeyError as error:
+            raise FzeroError(
+                f"params lacks {error.args[0]!r}; pass the dict that belongs to this module"
+            ) from None
+        return [value.value if isinstance(value, Frozen | Buffer) else value for value in values]
+
+    def _bind(
+        self, tensors: list[Tensor], role: Role | None, training: bool | None
+    ) -> tuple[nn.Module, list[Any]]:
+        memo: dict[int, Any] = {
+            id(meta): tensor for meta, tensor in zip(self._metas.values(), tensors, strict=True)
+        }
+        bound = rewire(self._skeleton, memo)
+        training = next(
+            (
+                mode
+                for mode in (training, self._training, None if role is None else role.training)
+                if mode is not None
+            ),
+            None,
+        )
+        if training is not None:
+            for each in self._follow_mode if training else self._modules:
+                if each.training != training:
+                    memo[id(each)].training = training
+        if role is not None and role.input_dtype not in (None, torch.float32):
+            for layer in (memo[id(each)] for each in self._layers):
+                if all(
+                    weight is None or weight.dtype == torch.float32 for weight in layer._parameters.values()
+                ):
+                    layer.register_forward_pre_hook(_widen)
+                    layer.register_forward_hook(partial(_narrow, role.input_dtype))
+        for block in (memo[id(each)] for each in self._blocks):
+            vars(block)["_compiled_call_impl"] = partial(
+                _with_memory, block, block._compiled_call_impl or block._call_impl
+            )
+        tables = [memo[id(each)]._buffers for each in self._with_buffers]
+        return bound, [(table, name, x) for table in tables for name, x in table.items() if x is not None]
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
+
+
+def _role(tensors: list[Tensor]) -> Role | None:
+    lent = next((tensor.role for tensor in tensors if isinstance(tensor, Lent) and tensor.role), None)
+    return lent or (running[-1].loans[0].role if running else None)
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    def castable(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+
+    if not any(map(castable, optree.tree_leaves(tree))):
+        return tree
+    return optree.tree_map(lambda value: value.to(dtype) if castable(value) else value, tree)
+
+
+# A layer that keeps fp32 weights in a 16-bit model computes in fp32.
+def _widen(layer: nn.Module, args: Any) -> Any:
+    return _cast(args, torch.float32)
+
+
+def _narrow(dtype: torch.dtype, layer: nn.Module, args: Any, output: Any) -> Any:
+    return _cast(output, dtype)
+
+
+def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    places = [
+        (table, name, table[name]) for table, name in tensor_tables(block) if isinstance(table[name], Lazy)
+    ]
+    with materialized([lazy for _, _, lazy in places]) as copies:
+        try:
+            for (table, name, _), copy in zip(places, copies, strict=True):
+                table[name] = copy
+            return call(*args, **kwargs)
+        finally:
+            for table, name, lazy in places:
+                table[name] = lazy

@@ -1,0 +1,219 @@
+"""Collects gradients as backward makes them, and sums them over microbatches and ranks."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import fzero_kernels as kernels
+from fzero.comm.agenda import Agenda, Task
+from fzero.comm.collectives import Wait
+from fzero.errors import FzeroError
+from fzero.executor.store import Store
+from fzero.layout.spec import Sharded
+from fzero.layout.units import Unit, cut
+
+
+@dataclass
+class _Bucket:
+    """This rank's unsent gradients for one unit. Segments that are not `written` hold anything."""
+
+    flat: Tensor
+    written: set[int] = field(default_factory=set)
+
+
+class Reducer:
+    """Fills one state's "grad" slabs, for one step.
+
+    A unit whose slab is whole and on the device accumulates there, and is reduced after the last microbatch.
+    Any other goes through a borrowed bucket in each microbatch. Reductions add up, so a gradient that comes
+    after its unit was reduced simply starts another bucket.
+    """
+
+    def __init__(self, store: Store, agenda: Agenda) -> None:
+        self._store, self._agenda, self._pool = store, agenda, store.grad_pool
+        units = store.plan.trained
+        self._codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in units}
+        self._homes = {unit: store.slab(unit, "grad").view(unit.owned, store.device) for unit in units}
+        self._direct = {
+            u for u in units if self._homes[u] is not None and len(store.slab(u, "grad").span) == u.numel
+        }
+        self.per_microbatch = len(self._direct) < len(units)
+        self.weight: Tensor | float | None = None  # of the microbatch whose backward is running
+        self.last = False
+        self.reached = False  # whether any gradient has come
+        self.squares = torch.zeros(len(store.plan.numbers), dtype=torch.float64, device=store.device)
+        self._buckets: dict[Unit, _Bucket] = {}
+        self._wanted: dict[
+            Unit, set[int]
+        ] = {}  # segments that came since this rank last asked, oldest unit first
+        self._filled: set[Unit] = set()
+        self._flying: deque[Callable[[], None]] = deque()
+        self._writing: deque[tuple[Wait, Tensor]] = deque()
+        sizes = [unit.numel for unit in units]
+        self._room = max(3 * max(sizes), sum(sizes) // 4)
+
+    def take(self, unit: Unit, index: int, weight: Tensor) -> None:
+        """The hook of the leaf in segment `index`."""
+        grad, weight.grad = weight.grad, None
+        segment = unit.segments[index]
+        if self.weight is None:
+            raise FzeroError(
+                f"the loss function ran backward into {segment.leaf.path!r}; return the loss instead, "
+                "and use torch.autograd.grad for a gradient that the loss needs"
+            )
+        if grad is None:
+            return
+        if unit not in self._wanted:
+            self._make_room(unit)
+            self._wanted[unit] = set()
+        bucket = self._buckets.get(unit) or self._open(unit)
+        grad = grad.to_dense() if grad.is_sparse else grad.contiguous()
+        kernels.scale_into_(
+            bucket.flat[segment.start : segment.stop], grad, self.weight, add=index in bucket.written
+        )
+        bucket.written.add(index)
+        self.reached = True
+        direct = unit in self._direct
+        if self.last or not direct:
+            arrived = self._wanted[unit]
+            arrived.add(index)
+            if len(arrived) == len(unit.segments) and (self._store.plan.sharding.overlap or not direct):
+                self._ask(unit)
+
+    def flush(self) -> None:
+        """Ends a microbatch: asks for the units that some leaf's missing gradient has held up."""
+        for unit in list(self._wanted):
+            if self.last or unit not in self._direct:
+                self._ask(unit)
+
+    def wait(self) -> None:
+        self._land(keep=0)
+        while self._writing:
+            self._retire()
+
+    def finish(self) -> None:
+        """Leaves the sum over all ranks in the slabs. All ranks call it."""
+        self.wait()
+        site, waits = self._store.site, []
+        for unit, home in self._homes.items():
+            replicas = site.replicas(unit)
+            spread = isinstance(unit.home, Sharded) and not replicas.alone
+            if home is not None:
+                if unit not in self._filled:
+                    home.zero_()
+                waits += [replicas.all_reduce(home)] if spread else []
+            elif spread or unit not in self._filled:
+                total = self._pool.take(len(unit.owned), unit.style.grad_dtype).zero_()
+                if unit in self._filled:
+                    self._read(unit, total)
+                    replicas.all_reduce(total)()
+                self._write(unit, total, total)
+        for wait in waits:
+            wait()
+        self.wait()
+
+    def close(self) -> None:
+        self.wait()
+        if self._pool.lent_bytes:  # the step failed
+            self._pool.clear()
+
+    def _make_room(self, unit: Unit) -> None:
+        """Keeps units with unused leaves from piling up until the end of backward."""
+        if unit not in self._direct:
+            borrowed = [other for other in self._wanted if other not in self._direct]
+            while borrowed and unit.numel + sum(other.numel for other in borrowed) > self._room:
+                self._ask(borrowed.pop(0))
+
+    def _ask(self, unit: Unit) -> None:
+        del self._wanted[unit]
+        if unit in self._buckets:
+            self._agenda.need(self._codes[unit])
+        else:  # it went out when another rank needed this unit
+            self._agenda.note(self._codes[unit])
+
+    def _open(self, unit: Unit) -> _Bucket:
+        if unit in self._direct and unit not in self._filled:
+            flat = self._store.slab(unit, "grad").get(range(unit.numel))
+        else:
+            flat = self._pool.take(unit.numel, self._store.plan.comm_dtype(unit))
+        self._buckets[unit] = bucket = _Bucket(flat)
+        return bucket
+
+    def _start(self, unit: Unit) -> None:
+        store, whole = self._store, range(unit.numel)
+        bucket = self._buckets.get(unit) or self._open(unit)
+        del self._buckets[unit]
+        if len(bucket.written) < len(unit.segments):
+            for index, segment in enumerate(unit.segments):
+                if index not in bucket.written:
+                    bucket.flat[segment.start : segment.stop].zero_()
+        wire, dtype = bucket.flat, store.plan.comm_dtype(unit)
+        if wire.dtype != dtype:
+            wire = self._pool.take(unit.numel, dtype).copy_(wire)
+        add, home = unit in self._filled, self._homes[unit]
+        self._filled.add(unit)
+        total, scratch = cut(wire, whole, unit.owned), wire[:0]
+        landed = unit in self._direct and not add and wire is bucket.flat
+        sharded = isinstance(unit.home, Sharded)
+        group = store.site.shards(unit) if sharded else store.site.everyone
+        if unit.style.sparse and not group.alone:
+            summed = group.all_reduce_rows(unit.segments[0].view(wire).flatten(1))
+        elif sharded:
+            out = home if not (add or landed) and home is not None and home.dtype == dtype else None
+            scratch = self._pool.take(group.scratch_size(unit.numel, out is None), dtype)
+            summed = group.reduce_scatter(wire, out, scratch)
+            landed |= out is not None
+        else:
+            summed = group.all_reduce(wire)
+
+        def land() -> None:
+            summed()
+            self._pool.give(scratch)
+            if home is None:
+                return self._offload(unit, total, wire, add)
+            if not landed:
+                kernels.scale_into_(home, total, 1.0, add=add)
+            self._pool.give(wire)
+
+        self._flying.append(land)
+        # With nobody to wait for, an offloaded gradient can start on its way at once.
+        self._land(keep=int(store.plan.sharding.overlap and not group.alone))
+
+    def _land(self, keep: int) -> None:
+        while len(self._flying) > keep:
+            self._flying.popleft()()
+
+    def _offload(self, unit: Unit, total: Tensor, wire: Tensor, add: bool) -> None:
+        if not add and total.dtype == unit.style.grad_dtype:
+            return self._write(unit, total, wire)
+        staged = self._pool.take(len(total), unit.style.grad_dtype)
+        if add:
+            self._read(unit, staged)
+        kernels.scale_into_(staged, total, 1.0, add=add)
+        self._pool.give(wire)
+        self._write(unit, staged, staged)
+
+    def _read(self, unit: Unit, out: Tensor) -> None:
+        with self._agenda.deferring():
+            self._store.slab(unit, "grad").read(unit.owned, out)()
+
+    def _write(self, unit: Unit, total: Tensor, buffer: Tensor) -> None:
+        """Sends a sum to its offloaded slab. Its squares are taken now, which saves reading it back."""
+        store = self._store
+        pieces = list(unit.pieces(unit.owned))
+        if pieces and store.site.primary(unit):
+            numbers = [store.plan.numbers[segment.leaf.path] for segment, _ in pieces]
+            self.squares[numbers] = kernels.sum_squares([cut(total, unit.owned, part) for _, part in pieces])
+        self._writing.append((store.slab(unit, "grad").write(unit.owned, total), buffer))
+        while len(self._writing) > 2:
+            self._retire()
+
+    def _retire(self) -> None:
+        written, buffer = self._writing.popleft()
+        with self._agenda.deferring():
+            written()
+        self._pool.give(buffer)

@@ -1,0 +1,221 @@
+"""The train state: an immutable pytree over a store that steps update in place."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from fzero.errors import FzeroError, check_count, check_number
+from fzero.executor.entries import Entry
+from fzero.executor.store import History, Site, Store
+from fzero.layout.tree import GLOBAL_NAMESPACE
+
+_CONSUMED = """this state was consumed by a step, which reused its memory. Use the one it returned:
+
+    state, metrics = step(state, batch)
+
+To keep the old state too, use fz.make_step(tx, loss_fn, donate=False)."""
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What a pytree holds besides its leaves. States of one layout can be mapped over together."""
+
+    digest: int
+    site: Site = field(compare=False, repr=False)
+    history: History = field(compare=False, repr=False)
+    extra: Any = field(compare=False, repr=False)
+
+
+class TrainState:
+    """Weights, optimizer state and counters. `init` and `load` make one; it is an optree pytree.
+
+    `params` and `opt_state` are copies of this rank's share, by path. A leaf that is divided among ranks is
+    flat, and may be empty here. Reading a state never communicates.
+
+    >>> state = fz.init(fz.adam(1e-3), {"w": torch.ones(2)})
+    >>> state = state.replace(params={"w": torch.zeros(2)})
+    >>> int(state.step), state.params, state.shapes
+    (0, {'w': tensor([0., 0.])}, {'w': (2,)})
+    """
+
+    __slots__ = ("__weakref__", "_frame", "_parts", "_store")
+
+    def __init__(self, store: Store, extra: Any = None) -> None:
+        self._frame = _Frame(store.plan.digest, store.site, store.history, extra)
+        self._store: Store | None = store
+        # The copies that were asked for; or, without a store, the leaves that `tree_map` made.
+        self._parts: dict[str, Any] = {}
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The masters of trained leaves, the frozen leaves and the buffers."""
+        return dict(self._part("params"))
+
+    @property
+    def opt_state(self) -> dict[str, dict[str, Tensor]]:
+        return {path: dict(slots) for path, slots in self._part("opt_state").items()}
+
+    @property
+    def step(self) -> Tensor:
+        """The number of updates applied. It lies on the device, as skips are decided there."""
+        return self._part("counters")["step"]
+
+    @property
+    def loss_scale(self) -> Tensor:
+        return self._part("counters")["loss_scale"]
+
+    @property
+    def calls(self) -> int:
+        """The number of steps tried, skipped ones included."""
+        return self._frame.history.calls
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """The whole shape of each leaf."""
+        return {leaf.path: leaf.shape for leaf in self._frame.site.plan.tree.leaves}
+
+    @property
+    def device(self) -> torch.device:
+        return self._frame.site.device
+
+    @property
+    def extra(self) -> Any:
+        """What was saved as `extra` with the checkpoint that this run was loaded from, or None."""
+        return self._frame.extra
+
+    def replace(self, **changes: Any) -> "TrainState":
+        """A copy with other `params`, `opt_state`, `step`, `loss_scale` or `extra`.
+
+        Name only the leaves that change. Each may be this rank's share or the whole tensor.
+        """
+        if unknown := changes.keys() - {"params", "opt_state", "step", "loss_scale", "extra"}:
+            raise FzeroError(
+                f"replace takes params, opt_state, step, loss_scale and extra, not {sorted(unknown)}"
+            )
+        counters: dict[str, Any] = {}
+        if "step" in changes:
+            counters["step"] = check_count("replace", "step", _number(changes["step"]), low=0)
+        if "loss_scale" in changes:
+            counters["loss_scale"] = check_number(
+                "replace", "loss_scale", _number(changes["loss_scale"]), open_low=True
+            )
+        store = store_of(self).copy(share_frozen="params" not in changes)
+        _fill(store, changes.get("params", {}), changes.get("opt_state", {}), counters)
+        return TrainState(store, changes.get("extra", self.extra))
+
+    def __repr__(self) -> str:
+        if self._store is None and not self._parts:
+            return "TrainState(consumed)"
+        site = self._frame.site
+        leaves = site.plan.tree.leaves
+        return (
+            f"TrainState({len(leaves)} leaves, {sum(leaf.numel for leaf in leaves):,} elements, "
+            f"{self.calls} steps tried, rank {site.team.rank} of {site.team.size} on {site.device})"
+        )
+
+    def __deepcopy__(self, memo: Any = None) -> "TrainState":
+        return self.replace()
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> Any:
+        raise FzeroError("a TrainState cannot be pickled, as it is one rank's share; use fz.save(dir, state)")
+
+    def _part(self, name: str) -> Any:
+        if name not in self._parts:
+            store = store_of(self)
+            if name == "counters":
+                self._parts[name] = {key: value.clone() for key, value in store.counters.items()}
+            elif name == "params":
+                self._parts[name] = {e.path: _copy(e) for e in store.entries.values() if e.slot == "param"}
+            else:
+                slots: dict[str, dict[str, Tensor]] = {}
+                for entry in store.entries.values():
+                    if entry.slot != "param":
+                        slots.setdefault(entry.path, {})[entry.slot] = _copy(entry)
+                self._parts[name] = slots
+        return self._parts[name]
+
+
+def store_of(state: TrainState) -> Store:
+    if not isinstance(state, TrainState):
+        raise FzeroError(
+            f"expected the TrainState that fz.init or a step returned, not a {type(state).__name__}"
+        )
+    if state._store is None:
+        if not state._parts:
+            raise FzeroError(_CONSUMED)
+        store = Store(state._frame.site, state._frame.history)
+        _fill(store, **state._parts)
+        state._store, state._parts = store, {}
+    if state._store.broken:
+        raise FzeroError(
+            f"this state cannot be used: {state._store.broken}. Load a checkpoint into a new state"
+        )
+    return state._store
+
+
+def consume(state: TrainState) -> None:
+    state._store, state._parts = None, {}
+
+
+def share_of(entry: Entry, value: Any, what: str) -> Tensor:
+    """This rank's flat share of `value`, which is either that share or the whole tensor."""
+    if isinstance(value, Tensor) and value.shape == entry.local_shape:
+        return value.detach().reshape(-1)
+    if isinstance(value, Tensor) and value.shape == entry.shape:
+        return value.detach().reshape(-1)[entry.start : entry.stop]
+    found = f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else f"is a {type(value).__name__}"
+    wanted = " or ".join(str(shape) for shape in dict.fromkeys([entry.local_shape, entry.shape]))
+    raise FzeroError(f"{what} {found}, but must be a tensor of shape {wanted}")
+
+
+def _number(value: Any) -> Any:
+    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
+
+
+def _copy(entry: Entry) -> Tensor:
+    return entry.share().view(entry.local_shape).clone()
+
+
+def _fill(
+    store: Store, params: Mapping[str, Any], opt_state: Mapping[str, Any], counters: Mapping[str, Any]
+) -> None:
+    nested = isinstance(opt_state, Mapping) and all(
+        isinstance(slots, Mapping) for slots in opt_state.values()
+    )
+    if not (nested and isinstance(params, Mapping)):
+        raise FzeroError("params and opt_state must be dicts by path, like those that the state gives")
+    values = {(path, "param"): value for path, value in params.items()}
+    values |= {(path, slot): value for path, slots in opt_state.items() for slot, value in slots.items()}
+    for (path, slot), value in values.items():
+        what = f"params[{path!r}]" if slot == "param" else f"opt_state[{path!r}][{slot!r}]"
+        if (entry := store.entries.get((path, slot))) is None:
+            raise FzeroError(f"the state has no {what}; its paths are like {list(store.plan.places)[:3]}")
+        entry.write(entry.start, share_of(entry, value, what))
+    for name, value in counters.items():
+        store.counters[name] = torch.as_tensor(value, dtype=store.counters[name].dtype).to(
+            store.device, copy=True
+        )
+    store.stale |= bool(params)
+
+
+_PARTS = ("params", "opt_state", "counters")
+
+
+def _unflatten(frame: Any, children: Any) -> Any:
+    # The leaves may be anything, such as shapes, so they are packed only when the state is used.
+    state = object.__new__(TrainState)
+    state._frame, state._store, state._parts = frame, None, dict(zip(_PARTS, children, strict=True))
+    return state
+
+
+def _flatten(state: Any) -> Any:
+    return [state._part(name) for name in _PARTS], state._frame, _PARTS
+
+
+optree.register_pytree_node(TrainState, _flatten, _unflatten, namespace=GLOBAL_NAMESPACE)  # type: ignore[arg-type]

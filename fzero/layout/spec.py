@@ -1,0 +1,161 @@
+"""Sharding specs: where parameters, gradients and optimizer state live."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Literal
+
+from fzero.errors import FzeroError, check_count
+
+
+@dataclass(frozen=True)
+class Host:
+    """Host memory, pinned when there is a GPU.
+
+    >>> fz.zero(2, offload_optimizer=fz.Host()).grads
+    Sharded(axis=None, memory=Host(pin=True))
+    """
+
+    pin: bool = True
+
+
+@dataclass(frozen=True)
+class Disk:
+    """Unnamed swap files in the directory `path`. All sizes are bytes.
+
+    Each of `threads` threads hands the kernel up to `queue_depth` blocks of `block_size` at a time.
+    The update streams through `buffer_count` buffers of `buffer_size`. Up to `cache_size` stays in RAM.
+
+    >>> fz.zero(3, offload_params=fz.Disk(".", cache_size=2**30)).params.memory.cache_size
+    1073741824
+    """
+
+    path: str | os.PathLike[str]
+    _: KW_ONLY
+    block_size: int = 1 << 20
+    queue_depth: int = 4
+    threads: int = 4
+    buffer_count: int = 4
+    buffer_size: int = 32 << 20
+    cache_size: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike):
+            raise FzeroError(f"Disk: path must name a directory, not {self.path!r}")
+        object.__setattr__(self, "path", os.fspath(self.path))
+        for name in ("block_size", "queue_depth", "threads", "buffer_count", "buffer_size", "cache_size"):
+            low = 0 if name == "cache_size" else 1
+            object.__setattr__(self, name, check_count("Disk", name, getattr(self, name), low=low))
+
+
+Memory = Host | Disk | None
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """Every rank holds the whole tensor, on its device.
+
+    >>> fz.zero(1).params
+    Replicated()
+    """
+
+
+@dataclass(frozen=True)
+class Sharded:
+    """Split along the mesh axis `axis` (all ranks by default), and kept in `memory` (the device by default).
+
+    >>> fz.zero(3).params == fz.Sharded()
+    True
+    """
+
+    axis: str | None = None
+    memory: Memory = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str | None):
+            raise FzeroError(f"Sharded: axis must be the name of a mesh axis, not {self.axis!r}")
+        if not isinstance(self.memory, Host | Disk | None):
+            raise FzeroError(f"offload takes fz.Host() or fz.Disk(path), not {self.memory!r}")
+
+
+Placement = Replicated | Sharded
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """A placement for each of the three parts of a train state.
+
+    `overrides` maps globs over leaf paths to other specs; the first match wins.
+
+    >>> spec = fz.ShardSpec(grads=fz.Sharded(), optimizer=fz.Sharded())
+    >>> spec == fz.zero(2)
+    True
+    """
+
+    params: Placement = Replicated()
+    grads: Placement = Replicated()
+    optimizer: Placement = Replicated()
+    overrides: Mapping[str, "ShardSpec"] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        parts = {"params": self.params, "grads": self.grads, "optimizer": self.optimizer}
+        for name, part in parts.items():
+            if not isinstance(part, Replicated | Sharded):
+                raise FzeroError(f"ShardSpec: {name} must be fz.Replicated() or fz.Sharded(), not {part!r}")
+        axes = {name: part.axis for name, part in parts.items() if isinstance(part, Sharded)}
+        if len(set(axes.values())) > 1:
+            raise FzeroError(f"ShardSpec: the sharded parts must share one axis, but they name {axes}")
+        if not isinstance(self.overrides, Mapping) or not all(
+            isinstance(pattern, str) and isinstance(spec, ShardSpec) and not spec.overrides
+            for pattern, spec in self.overrides.items()
+        ):
+            raise FzeroError(
+                "ShardSpec: overrides must map patterns to specs that have no overrides themselves, "
+                f"as in {{'head.*': fz.zero(1)}}, not {self.overrides!r}"
+            )
+        object.__setattr__(self, "overrides", dict(self.overrides))
+
+    @property
+    def axis(self) -> str | None:
+        parts = (self.params, self.grads, self.optimizer)
+        return next((part.axis for part in parts if isinstance(part, Sharded)), None)
+
+
+def memory_of(placement: Placement) -> Memory:
+    return placement.memory if isinstance(placement, Sharded) else None
+
+
+def zero(
+    stage: int,
+    *,
+    axis: str | None = None,
+    offload_optimizer: Memory = None,
+    offload_grads: Memory | Literal["optimizer"] = "optimizer",
+    offload_params: Memory = None,
+    overrides: Mapping[str, ShardSpec] | None = None,
+) -> ShardSpec:
+    """The spec of a ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also parameters.
+
+    Sharded gradients live where the optimizer does, unless `offload_grads` says otherwise.
+
+    >>> fz.zero(1) == fz.ShardSpec(optimizer=fz.Sharded())
+    True
+    """
+    if isinstance(stage, bool) or stage not in (0, 1, 2, 3):
+        raise FzeroError(f"zero: stage must be 0, 1, 2 or 3, not {stage!r}")
+    if offload_grads == "optimizer":
+        offload_grads = offload_optimizer if stage >= 2 else None
+
+    def place(name: str, memory: Memory, first_stage: int) -> Placement:
+        if stage >= first_stage:
+            return Sharded(axis, memory)
+        if memory is not None:
+            raise FzeroError(f"zero({stage}) cannot take offload_{name}; use stage {first_stage} or higher")
+        return Replicated()
+
+    return ShardSpec(
+        params=place("params", offload_params, 3),
+        grads=place("grads", offload_grads, 2),
+        optimizer=place("optimizer", offload_optimizer, 1),
+        overrides={} if overrides is None else overrides,
+    )

@@ -1,0 +1,205 @@
+"""A caller's pytree, described as a table of leaves with dotted paths."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+import optree
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from fzero.errors import FzeroError
+
+Kind = Literal["trained", "frozen", "buffer"]
+# optree has no public name for the namespace that plain `optree.tree_map` reads.
+GLOBAL_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+
+
+@dataclass(frozen=True, eq=False)
+class Frozen:
+    """Marks a weight that is not trained. It is sharded and cast like the others.
+
+    >>> params = {"w": torch.ones(2), "table": fz.Frozen(torch.ones(2))}
+    >>> list(fz.init(fz.adam(0.1), params).opt_state)
+    ['w']
+    """
+
+    value: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Marks a tensor that the loss may update in place. It stays whole, and keeps its dtype.
+
+    After a step, a float buffer holds its mean over the ranks that had data, and any other buffer its
+    maximum. One that is not `persistent` stays each rank's own, and exports leave it out.
+
+    >>> def loss_fn(params, batch):
+    ...     params["seen"].add_(len(batch))
+    ...     return (params["w"] * batch).sum()
+    >>> tx = fz.sgd(0.1)
+    >>> state = fz.init(tx, {"w": torch.ones(2), "seen": fz.Buffer(torch.tensor(0))})
+    >>> state, _ = fz.make_step(tx, loss_fn)(state, torch.ones(3, 2))
+    >>> int(state.params["seen"])
+    3
+    """
+
+    value: Tensor
+    persistent: bool = True
+
+
+optree.register_pytree_node(
+    Frozen,  # type: ignore[arg-type]
+    lambda node: ((node.value,), None),  # type: ignore[attr-defined]
+    lambda _, children: Frozen(*children),  # type: ignore[arg-type,return-value]
+    namespace=GLOBAL_NAMESPACE,
+)
+optree.register_pytree_node(
+    Buffer,  # type: ignore[arg-type]
+    lambda node: ((node.value,), node.persistent),  # type: ignore[attr-defined]
+    lambda persistent, children: Buffer(*children, persistent),  # type: ignore[arg-type,return-value,call-arg]
+    namespace=GLOBAL_NAMESPACE,
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a module knows about one of its tensors, and a plain dict cannot carry."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    embedding: bool = False
+    initialize: Callable[[Tensor], Tensor] | None = None
+
+
+origins: Any = WeakTensorKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Leaf:
+    path: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    kind: Kind
+    aliases: tuple[str, ...] = ()
+    persistent: bool = True
+    embedding: bool = False
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def matches(self, pattern: str) -> bool:
+        return any(fnmatchcase(name, pattern) for name in (self.path, *self.aliases))
+
+
+@dataclass(frozen=True)
+class Tree:
+    """The structure of a pytree. A tensor that stands in several places is one leaf."""
+
+    leaves: tuple[Leaf, ...]
+    treespec: optree.PyTreeSpec
+    places: tuple[tuple[str | None, Any], ...]  # a leaf's path, or None and a constant
+
+    def build(self, tensors: Mapping[str, Tensor]) -> Any:
+        return self.treespec.unflatten(
+            [fixed if path is None else tensors[path] for path, fixed in self.places]
+        )
+
+    def in_order(self, paths: Sequence[str]) -> "Tree":
+        by_path = {leaf.path: leaf for leaf in self.leaves}
+        return replace(self, leaves=tuple(by_path[path] for path in paths))
+
+
+def dotted(keys: Iterable[Any]) -> str:
+    return ".".join(str(key) for key in keys)
+
+
+def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[tuple[Any, ...]], list[Any], optree.PyTreeSpec]:
+    """Keys, leaves and structure. Named tuples give their field names, and dicts keep their order."""
+    with optree.dict_insertion_ordered(True, namespace="fzero"):
+        accessors, values, treespec = optree.tree_flatten_with_accessor(tree, is_leaf, namespace="fzero")
+    return (
+        [tuple(getattr(step, "field", step.entry) for step in each) for each in accessors],
+        values,
+        treespec,
+    )
+
+
+def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
+    """Splits a pytree into its description and its tensors by path."""
+    keys, values, treespec = flatten(params, lambda node: isinstance(node, Frozen | Buffer))
+    leaves: dict[int, Leaf] = {}
+    tensors: dict[str, Tensor] = {}
+    places: list[tuple[str | None, Any]] = []
+    for key, value in zip(keys, values, strict=True):
+        path = dotted(key) or "value"
+        if isinstance(value, bool | int | float | str | torch.dtype):
+            places.append((None, value))
+            continue
+        leaf, tensor = _describe_leaf(path, value)
+        if first := leaves.get(id(tensor)):
+            if first.kind != leaf.kind:
+                raise FzeroError(f"{first.path!r} and {path!r} are one tensor; mark both in the same way")
+            leaf = replace(first, aliases=(*first.aliases, path))
+        elif path in tensors:
+            raise FzeroError(f"two leaves have the path {path!r}; rename one of them")
+        leaves[id(tensor)], tensors[leaf.path] = leaf, tensor
+        places.append((leaf.path, None))
+    if not leaves:
+        raise FzeroError("params holds no tensors; pass a pytree of them, such as fz.from_module(model)[0]")
+    return Tree(tuple(leaves.values()), treespec, tuple(places)), tensors
+
+
+def _describe_leaf(path: str, value: Any) -> tuple[Leaf, Tensor]:
+    kind: Kind = (
+        "frozen" if isinstance(value, Frozen) else "buffer" if isinstance(value, Buffer) else "trained"
+    )
+    tensor = value if kind == "trained" else value.value
+    if not isinstance(tensor, Tensor):
+        fix = "fz.from_module(module)" if isinstance(tensor, torch.nn.Module) else "torch.as_tensor"
+        raise FzeroError(f"leaf {path!r} is a {type(tensor).__name__}, not a tensor; convert it with {fix}")
+    if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+        raise FzeroError(f"leaf {path!r} is sparse or has no shape yet; pass a dense tensor")
+    if kind == "trained" and not tensor.is_floating_point():
+        raise FzeroError(
+            f"leaf {path!r} is {tensor.dtype} and cannot be trained; wrap it in fz.Frozen or fz.Buffer"
+        )
+    origin = origins.get(tensor) or Origin(path)
+    # The caller may have nested a module's dict under a prefix, or renamed its keys.
+    prefix = path.removesuffix(origin.name)
+    aliases = tuple(prefix + alias for alias in origin.aliases) if path.endswith(origin.name) else ()
+    persistent = getattr(value, "persistent", True)
+    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin.embedding), tensor
+
+
+def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
+    listed = (
+        tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
+    )
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise FzeroError(f"{owner} takes globs over leaf paths, such as '*.bias', not {patterns!r}")
+    return listed
+
+
+def no_match(owner: str, pattern: str, names: Sequence[str]) -> FzeroError:
+    near = get_close_matches(pattern, names, n=3, cutoff=0.3) or list(names[:3])
+    return FzeroError(
+        f"{owner}: the pattern {pattern!r} matches nothing; it is a glob over whole paths like {near}"
+    )
+
+
+def first_matches(owner: str, patterns: Iterable[str], leaves: Sequence[Leaf]) -> dict[str, str]:
+    """Maps each leaf's path to the first pattern that matches it. Every pattern must match some leaf."""
+    found: dict[str, str] = {}
+    for pattern in patterns:
+        matched = [leaf.path for leaf in leaves if leaf.matches(pattern)]
+        if not matched:
+            raise no_match(owner, pattern, [leaf.path for leaf in leaves])
+        for path in matched:
+            found.setdefault(path, pattern)
+    return found

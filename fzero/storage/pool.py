@@ -1,0 +1,66 @@
+"""Allocation, and the reuse of short-lived buffers."""
+
+import torch
+from torch import Tensor
+
+from fzero.storage.swap import aligned_empty
+
+_MAPPED = 1 << 20  # host tensors from this size on get pages of their own, which direct I/O needs
+
+
+def allocate(numel: int, dtype: torch.dtype, device: torch.device, *, pin: bool = False) -> Tensor:
+    """A flat tensor of zeros that may be written to outside inference mode."""
+    nbytes = numel * dtype.itemsize
+    with torch.inference_mode(False):
+        if device.type == "cpu" and nbytes and (nbytes >= _MAPPED or (pin and torch.cuda.is_available())):
+            return aligned_empty(nbytes, pin).view(dtype)
+        return torch.zeros(numel, dtype=dtype, device=device)
+
+
+class Pool:
+    """Lends flat buffers of arbitrary contents, and counts the bytes on loan.
+
+    Fresh host memory costs a page fault for each page, so those buffers are kept. CUDA's allocator does
+    that by itself.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.lent_bytes = self.peak_bytes = 0
+        self._free: list[Tensor] = []
+        self._lent: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        with torch.inference_mode(False):
+            raw = self._reuse(nbytes)
+            buffer = raw[:nbytes].view(dtype) if nbytes else raw.new_empty(0, dtype=dtype)
+        self._lent[id(buffer)] = (buffer, raw)
+        self.lent_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
+        return buffer
+
+    def give(self, *buffers: Tensor) -> None:
+        """Takes buffers back once nothing reads or writes them. Other tensors are passed over."""
+        for buffer in buffers:
+            if loan := self._lent.pop(id(buffer), None):
+                self.lent_bytes -= buffer.nbytes
+                if self.device.type == "cpu" and len(loan[1]):
+                    self._free.append(loan[1])
+
+    def clear(self) -> None:
+        """Frees what is kept, and forgets what is on loan."""
+        self._free, self._lent, self.lent_bytes = [], {}, 0
+
+    def _reuse(self, nbytes: int) -> Tensor:
+        if self.device.type != "cpu" or not nbytes:
+            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        self._free.sort(key=len)
+        for index, raw in enumerate(self._free):
+            if nbytes <= len(raw) <= 4 * nbytes:
+                return self._free.pop(index)
+        # The new buffer can serve whatever a slightly smaller one served.
+        smaller = [index for index, raw in enumerate(self._free) if nbytes / 4 <= len(raw) < nbytes]
+        if smaller:
+            del self._free[smaller[-1]]
+        return allocate(nbytes, torch.uint8, self.device)

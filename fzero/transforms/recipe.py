@@ -1,0 +1,191 @@
+"""The recipe that a chain of transforms builds, and the transforms that need no module of their own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from typing import Any, ClassVar, TypeVar
+
+from fzero.errors import FzeroError, check_count, check_number
+from fzero.layout.tree import as_patterns
+
+S = TypeVar("S", bound="Setting")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Settings commute and stand once each. Rules keep their order."""
+
+    settings: Mapping[type, "Setting"] = field(default_factory=dict, hash=False)
+    rules: tuple["Rule", ...] = ()
+
+    def get(self, kind: type[S]) -> S:
+        """The chain's setting of this kind, or its defaults."""
+        found = self.settings.get(kind)
+        return found if isinstance(found, kind) else kind()
+
+    def lines(self) -> list[str]:
+        """One line a transform, the same in every process that built the same chain."""
+        return sorted(map(spell, self.settings.values())) + [spell(rule) for rule in self.rules]
+
+
+class Transform:
+    """A pure function from one recipe to the next."""
+
+    name: ClassVar[str]
+
+    def __call__(self, recipe: Recipe) -> Recipe:
+        raise NotImplementedError
+
+
+class Setting(Transform):
+    def __call__(self, recipe: Recipe) -> Recipe:
+        if type(self) in recipe.settings:
+            raise FzeroError(f"the chain holds {self.name} twice; keep one of them")
+        return replace(recipe, settings={**recipe.settings, type(self): self})
+
+
+class Rule(Transform):
+    """Turns the values that reach it (at first the mean gradient) into those for the next rule."""
+
+    def __call__(self, recipe: Recipe) -> Recipe:
+        return replace(recipe, rules=(*recipe.rules, self))
+
+
+def recipe_of(tx: Any) -> Recipe:
+    if not isinstance(tx, Transform):
+        fix = (
+            "call it first"
+            if callable(tx)
+            else "build one with fz.chain, and wrap a spec in fz.shard_optimizer"
+        )
+        raise FzeroError(f"expected a transform such as fz.adamw(3e-4), not {tx!r}; {fix}")
+    return tx(Recipe())
+
+
+def spell(value: Any) -> str:
+    """Like `repr`, without what may differ between ranks: addresses and swap directories."""
+    if is_dataclass(value) and not isinstance(value, type):
+        shown = [
+            f"{f.name}={spell(getattr(value, f.name))}" for f in fields(value) if f.repr and f.name != "path"
+        ]
+        return f"{getattr(value, 'name', type(value).__name__)}({', '.join(shown)})"
+    if isinstance(value, Mapping):
+        return spell(tuple(value.items()))
+    if isinstance(value, tuple):
+        return f"({', '.join(map(spell, value))})"
+    return getattr(value, "__qualname__", type(value).__name__) if callable(value) else repr(value)
+
+
+@dataclass(frozen=True)
+class Chain(Transform):
+    name = "chain"
+    transforms: tuple[Transform, ...]
+
+    def __call__(self, recipe: Recipe) -> Recipe:
+        for transform in self.transforms:
+            recipe = transform(recipe)
+        return recipe
+
+
+def chain(*transforms: Transform) -> Transform:
+    """Composes transforms. A chain is a transform, so chains nest.
+
+    Precision, accumulation and sharding may stand anywhere. Rules (`clip`, optimizers, your own) run in
+    the order given, so `clip` goes before the optimizer.
+
+    >>> tx = fz.chain(fz.accumulate(4), fz.clip(1.0), fz.adamw(3e-4), fz.shard_optimizer(fz.zero(2)))
+    """
+    for transform in transforms:
+        recipe_of(transform)
+    composed = Chain(transforms)
+    recipe_of(composed)
+    return composed
+
+
+@dataclass(frozen=True)
+class Accumulate(Setting):
+    name = "accumulate"
+    k: int = 1
+
+
+def accumulate(k: int) -> Transform:
+    """Splits each tensor of the batch on its leading axis into `k` microbatches, inside one step.
+
+    >>> tx = fz.chain(fz.accumulate(4), fz.sgd(0.1))
+    >>> step = fz.make_step(tx, lambda params, rows: (params["w"] * rows).mean())
+    >>> state, metrics = step(fz.init(tx, {"w": torch.ones(())}), torch.arange(8.0))
+    >>> float(metrics.loss)
+    3.5
+    """
+    return Accumulate(check_count("accumulate", "k", k))
+
+
+@dataclass(frozen=True)
+class SkipLimit(Setting):
+    name = "skip_limit"
+    limit: int = 20
+
+
+def skip_limit(limit: int) -> Transform:
+    """Raises once more than `limit` steps in a row had a non-finite gradient. Without it the limit is 20.
+
+    Skips that come while a dynamic loss scale can still fall do not count.
+
+    >>> tx = fz.chain(fz.skip_limit(3), fz.adam(1e-3))
+    """
+    return SkipLimit(check_count("skip_limit", "limit", limit, low=0))
+
+
+@dataclass(frozen=True)
+class CaptureUpdate(Setting):
+    name = "capture_update"
+
+
+def capture_update() -> Transform:
+    """Replays the fused optimizer update from a CUDA graph. It does nothing off CUDA, or with offload.
+
+    Schedules are captured too, so they must compute with tensors alone.
+
+    >>> tx = fz.chain(fz.capture_update(), fz.adam(1e-3))
+    """
+    return CaptureUpdate()
+
+
+@dataclass(frozen=True)
+class Clip(Rule):
+    name = "clip"
+    max_norm: float
+    eps: float
+
+
+def clip(max_norm: float, *, eps: float = 1e-6) -> Transform:
+    """Multiplies by min(1, max_norm / (norm + eps)), for the L2 norm over all leaves and ranks.
+
+    >>> tx = fz.chain(fz.clip(1.0), fz.sgd(1.0))
+    >>> state = fz.init(tx, {"w": torch.zeros(1)})
+    >>> state, metrics = fz.apply_gradients(tx, state, {"w": torch.tensor([50.0])})
+    >>> float(metrics.grad_norm), round(float(state.params["w"]), 4)
+    (50.0, -1.0)
+    """
+    return Clip(check_number("clip", "max_norm", max_norm, open_low=True), check_number("clip", "eps", eps))
+
+
+@dataclass(frozen=True)
+class Partition(Rule):
+    name = "partition"
+    groups: tuple[tuple[str, tuple[Rule, ...]], ...]
+
+
+def partition(groups: Mapping[str, Transform]) -> Transform:
+    """Gives each trained leaf the rule, or chain of rules, of the first glob that matches its path.
+
+    >>> tx = fz.partition({"*.bias": fz.adamw(1e-3, weight_decay=0.0), "*": fz.adamw(1e-3, weight_decay=0.1)})
+    """
+    if not isinstance(groups, Mapping) or not groups:
+        raise FzeroError(f"partition takes a dict such as {{'*': fz.adam(1e-3)}}, not {groups!r}")
+    recipes = {pattern: recipe_of(groups[pattern]) for pattern in as_patterns("partition", groups)}
+    for pattern, recipe in recipes.items():
+        for setting in recipe.settings.values():
+            raise FzeroError(
+                f"partition: {setting.name} serves all leaves; move it out of the group {pattern!r}"
+            )
+    return Partition(tuple((pattern, recipe.rules) for pattern, recipe in recipes.items()))

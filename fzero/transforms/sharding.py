@@ -1,0 +1,88 @@
+"""The transform that places a state on ranks, and its options for communication."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from fzero.errors import FzeroError, check_count, check_number
+from fzero.layout.mesh import Mesh
+from fzero.layout.spec import ShardSpec, zero
+from fzero.layout.tree import as_patterns
+from fzero.transforms.precision import check_dtype
+from fzero.transforms.recipe import Setting, Transform
+
+_STAGE_1 = zero(1)
+
+
+@dataclass(frozen=True)
+class Sharding(Setting):
+    name = "shard_optimizer"
+    spec: ShardSpec = ShardSpec()  # noqa: RUF009 (it is frozen)
+    mesh: Mesh | None = None
+    bucket_size: int | None = None
+    overlap: bool = True
+    comm_dtype: torch.dtype | None = None
+    predivide: float = 1.0
+    prefetch_bytes: int | None = None
+    resident_bytes: int | None = None
+    replicate_below: int | None = None
+    units: tuple[str, ...] = ()
+    sparse_grads: tuple[str, ...] | Literal[True] = ()
+
+
+def shard_optimizer(
+    spec: ShardSpec = _STAGE_1,
+    *,
+    mesh: Any = None,
+    bucket_size: int | None = None,
+    overlap: bool = True,
+    comm_dtype: torch.dtype | None = None,
+    predivide: float = 1.0,
+    prefetch_bytes: int | None = None,
+    resident_bytes: int | None = None,
+    replicate_below: int | None = None,
+    units: str | Iterable[str] = (),
+    sparse_grads: bool | str | Iterable[str] = (),
+) -> Transform:
+    """Places the state on the ranks as `spec` says. A chain without it is plain data parallelism.
+
+    Sizes left at None are chosen from the model. They change speed and memory, not the maths.
+
+    Args:
+        spec: `zero(stage)`, or any `ShardSpec`.
+        mesh: a torch `DeviceMesh` over all ranks, whose axes the spec may name.
+        bucket_size: the most elements in one unit; a leaf is never split between units.
+        overlap: whether collectives run beside forward and backward.
+        comm_dtype: the dtype in which gradients travel; by default the one in which they accumulate.
+        predivide: gradients are divided by this before they are summed, and multiplied by it afterwards.
+        prefetch_bytes: how much of the sharded parameters is gathered ahead of its use.
+        resident_bytes: how much stays gathered after its use; the last two units always do.
+        replicate_below: leaves with fewer elements than this stay whole when parameters are sharded.
+        units: globs over path prefixes. Each match is one unit: "blocks.*" makes one of each block.
+        sparse_grads: globs of leaves whose gradients travel as their non-zero rows, or True for the
+            embeddings that `from_module` found.
+
+    >>> tx = fz.chain(fz.adamw(3e-4), fz.shard_optimizer(fz.zero(3), units="blocks.*"))
+    """
+    owner = "shard_optimizer"
+    if not isinstance(spec, ShardSpec):
+        raise FzeroError(f"{owner}: spec must be a ShardSpec such as fz.zero(2), not {spec!r}")
+
+    def size(name: str, value: int | None, low: int = 0) -> int | None:
+        return None if value is None else check_count(owner, name, value, low=low)
+
+    return Sharding(
+        spec,
+        None if mesh is None else Mesh.of(mesh),
+        size("bucket_size", bucket_size, low=1),
+        bool(overlap),
+        None if comm_dtype is None else check_dtype(owner, "comm_dtype", comm_dtype),
+        check_number(owner, "predivide", predivide, open_low=True),
+        size("prefetch_bytes", prefetch_bytes),
+        size("resident_bytes", resident_bytes),
+        size("replicate_below", replicate_below),
+        as_patterns(f"{owner}(units=...)", units),
+        True if sparse_grads is True else as_patterns(f"{owner}(sparse_grads=...)", sparse_grads or ()),
+    )
