@@ -1,0 +1,421 @@
+"""Every key of a DeepSpeed config. docs/config-keys.md is generated from this table."""
+
+from typing import Any
+
+from fzero.interop.kinds import (
+    ANY,
+    BETA,
+    DTYPE,
+    FLAG,
+    NUMBER,
+    SIZE,
+    STEPS,
+    TEXT,
+    Kind,
+    choice,
+    count,
+    list_of,
+    number,
+    word,
+)
+from fzero.interop.settings import is_off
+from fzero.interop.table import Key, block, feature, honoured, inert, refused
+
+_NO_QUANTISING = "quantised training changes the maths, and fzero does not do it; turn it off"
+_NO_TENSOR_PARALLEL = (
+    "tensor parallelism changes which ranks share a batch, and fzero is data-parallel only;"
+    " remove it, and use stage 3 for a model that is too large"
+)
+_ONE_BIT = "1-bit optimizers compress the updates, which changes the maths; use Adam or Lamb"
+_NOT_BUILT_IN = "fzero has no such built-in; remove the block, and pass optimizer=fz.rule(...)"
+_DATA_PARALLEL = "the run is data-parallel, with no pipeline, sequence or expert groups"
+_OTHER_OPTIMIZERS = "Adagrad Adadelta Adafactor Adamax Lion MuAdam MuAdamW MuSGD NAdam RAdam RMSprop"
+
+
+def _any_enabled(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    return not is_off(value.get("enabled")) or any(map(_any_enabled, value.values()))
+
+
+def _several(size: int) -> bool:
+    return size > 1
+
+
+_OPTIMIZER = block(
+    "optimizer",
+    honoured("type",
+             choice(
+            *("Adam", "AdamW", "Lamb", "SGD"),
+            refused=dict.fromkeys(("OneBitAdam", "ZeroOneAdam", "OneBitLamb"), _ONE_BIT)
+            | dict.fromkeys(_OTHER_OPTIMIZERS.split(), _NOT_BUILT_IN)
+            | {"Muon": "it takes only some leaves; remove the block, and pass fz.muon in optimizer="},
+        ),
+             None, "`fz.adamw`, `fz.lamb` with DeepSpeed's formula, or `fz.sgd`. The 1-bit optimizers are "
+             "refused"),
+    inert("legacy_fusion", FLAG, "the update is always fused"),
+    block(
+        "params",
+        honoured("lr", NUMBER, 1e-3, "the learning rate", auto="lr", when="when no scheduler replaces it"),
+        honoured("betas", list_of(BETA, 2), (0.9, 0.999), "the decay of the two moments", auto="betas",
+                 when="for Adam, AdamW and Lamb, when OneCycle does not replace it"),
+        honoured("eps", NUMBER, 1e-8, "added to the denominator", auto="eps",
+                 when="for Adam, AdamW and Lamb"),
+        honoured("weight_decay", NUMBER, 0.0, "decays every trained leaf", auto="weight_decay"),
+        honoured("adam_w_mode", FLAG, True, "false adds the decay to the gradient, with `fz.adam`",
+                 when="for Adam"),
+        honoured("torch_adam", FLAG, False, "takes torch's default decay: 0.01 where it is decoupled",
+                 when="for Adam and AdamW"),
+        honoured("bias_correction", FLAG, True, "corrects the moments", when="for Adam, AdamW and Lamb"),
+        honoured("amsgrad", FLAG, False, "as in torch", when="for Adam and AdamW"),
+        honoured("maximize", FLAG, False, "as in torch", when="for Adam, AdamW and SGD"),
+        honoured("min_coeff", NUMBER, 0.01, "the lowest trust ratio", when="for Lamb"),
+        honoured("max_coeff", NUMBER, 10.0, "the highest trust ratio", when="for Lamb"),
+        honoured("eps_inside_sqrt", FLAG, False, "divides by sqrt(v + eps)", when="for Lamb"),
+        honoured("momentum", NUMBER, 0.0, "as in torch", when="for SGD"),
+        honoured("dampening", NUMBER, 0.0, "as in torch", when="for SGD"),
+        honoured("nesterov", FLAG, False, "as in torch", when="for SGD"),
+        honoured("max_grad_norm", NUMBER, None, "the old form of `gradient_clipping`", auto="max_grad_norm"),
+        inert("foreach fused capturable set_grad_none", FLAG, "the update is always fused"),
+        inert("fp32_optimizer_states", FLAG, "moments are fp32 unless bf16.bf16_optimizer_states is set"),
+    ),
+)  # fmt: skip
+
+_WARMUPS, _CYCLE, _RANGE = "for the three warmups", "for OneCycle", "for LRRangeTest"
+_MOMENTUM = "for OneCycle with cycle_momentum, and an optimizer that has betas"
+_SCHEDULER = block(
+    "scheduler",
+    honoured(
+        "type",
+        choice("WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "OneCycle", "LRRangeTest"),
+        None,
+        "the schedule of that name in `fz.schedules`. A skipped step does not advance it",
+    ),
+    block(
+        "params",
+        honoured("warmup_min_lr", NUMBER, 0.0, "the first rate", when="for WarmupLR and WarmupDecayLR"),
+        honoured("warmup_max_lr", NUMBER, 1e-3, "the peak rate. WarmupLR defaults to the optimizer's `lr`",
+                 auto="lr", when="for WarmupLR and WarmupDecayLR"),
+        honoured("warmup_num_steps", SIZE, 1000, "at least 2 are used", auto="warmup_steps", when=_WARMUPS),
+        honoured("warmup_type", choice("log", "linear"), "log", "the shape of the rise", when=_WARMUPS),
+        honoured("total_num_steps", STEPS, None, "where the decay ends", auto="total_steps",
+                 when="for WarmupDecayLR and WarmupCosineLR"),
+        honoured("warmup_min_ratio", NUMBER, 0.0, "the first rate, over `lr`", when="for WarmupCosineLR"),
+        honoured("cos_min_ratio", NUMBER, 1e-4, "the last rate, over `lr`", when="for WarmupCosineLR"),
+        honoured("cycle_min_lr", NUMBER, None, "the rate at both ends", when=_CYCLE),
+        honoured("cycle_max_lr", NUMBER, None, "the peak rate", auto="lr", when=_CYCLE),
+        honoured("cycle_first_step_size", STEPS, 2000, "updates on the way up", when=_CYCLE),
+        honoured("cycle_second_step_size", SIZE, None, "updates down; by default as many", when=_CYCLE),
+        honoured("cycle_first_stair_count", SIZE, 0, "stairs on the way up; 0 is smooth", when=_CYCLE),
+        honoured("cycle_second_stair_count", SIZE, None, "stairs down; by default as many", when=_CYCLE),
+        honoured("decay_step_size", SIZE, 0, "the unit of decay after the cycle; 0 is none", when=_CYCLE),
+        honoured("decay_lr_rate", NUMBER, 0.0, "the rate's decay in each unit", when=_CYCLE),
+        honoured("cycle_momentum", FLAG, True, "cycles the first beta, and makes the second 0.99",
+                 when="for OneCycle, with an optimizer that has betas"),
+        honoured("cycle_min_mom", BETA, 0.8, "the first beta at the peak rate", when=_MOMENTUM),
+        honoured("cycle_max_mom", BETA, 0.9, "the first beta at both ends", when=_MOMENTUM),
+        honoured("decay_mom_rate", NUMBER, 0.0, "its growth in each unit of decay", when=_MOMENTUM),
+        honoured("lr_range_test_min_lr", NUMBER, 1e-3, "the first rate", when=_RANGE),
+        honoured("lr_range_test_step_size", STEPS, 2000, "updates in one interval", when=_RANGE),
+        honoured("lr_range_test_step_rate", NUMBER, 1.0, "the growth in one interval", when=_RANGE),
+        honoured("lr_range_test_staircase", FLAG, False, "holds the rate within an interval", when=_RANGE),
+        refused("last_batch_iteration", count(-1), "the position in a schedule belongs to the state;"
+                " remove it, and resume with fz.load", on=lambda position: position != -1),
+    ),
+)  # fmt: skip
+
+_DYNAMIC = "for training in fp16 with loss_scale 0"
+_SCALE = number(above=True)
+_AMP_SCALE = Kind(
+    "dynamic, or a number above 0", lambda raw: "dynamic" if word(raw) == "dynamic" else _SCALE.convert(raw)
+)
+_PRECISION = (
+    feature(
+        "fp16",
+        "`fz.mixed_precision(torch.float16)`, with fp32 masters",
+        honoured("loss_scale", NUMBER, 0.0, "a static scale, or 0 for `fz.DynamicScale`",
+                 when="for training in fp16"),
+        honoured("initial_scale_power", count(0, 64), 16, "the scale starts at 2 to this power",
+                 when=_DYNAMIC),
+        honoured("loss_scale_window", STEPS, 1000, "clean steps before the scale doubles; DeepSpeed waits one"
+                 " more", when=_DYNAMIC),
+        honoured("hysteresis", SIZE, 2, "overflows before the scale halves", when=_DYNAMIC),
+        honoured("consecutive_hysteresis", FLAG, False, "every clean step refills it", when=_DYNAMIC),
+        honoured("min_loss_scale", NUMBER, 1.0, "the floor of the scale; 0 is no floor", when=_DYNAMIC),
+        honoured("auto_cast", FLAG, False, "casts the batch's floating tensors", when="in fp16"),
+        honoured("fp16_master_weights_and_grads", FLAG, False, "fp16 masters and gradients", when="in fp16"),
+        auto="dtype",
+    ),
+    feature(
+        "bf16",
+        "`fz.mixed_precision(torch.bfloat16)`, with fp32 masters",
+        honoured("bf16_master_weights_and_grads", FLAG, False, "bf16 masters and gradients", when="in bf16"),
+        honoured("bf16_optimizer_states", FLAG, False, "bf16 moments",
+                 when="in bf16, for Adam, AdamW and Lamb"),
+        inert("check_grad_overflow check_overflow", FLAG, "a non-finite gradient always skips the step"),
+        inert("immediate_grad_update", FLAG, "gradients are always added up as backward produces them"),
+        auto="dtype",
+        aliases=("bfloat16",),
+    ),
+    feature(
+        "torch_autocast",
+        "`fz.mixed_precision(dtype, autocast=True)`. With fp16 the loss scale follows torch's GradScaler",
+        honoured("dtype", DTYPE, None,
+                 "by default that of an fp16 or bf16 block, else fp16 with CUDA and bf16 without",
+                 auto="dtype"),
+        inert("lower_precision_safe_modules", list_of(TEXT),
+              "it only picks gradients to send in 16 bits; communication_data_type does that for all"),
+    ),
+    feature(
+        "amp",
+        "Apex's mixed precision, through `fz.mixed_precision`",
+        honoured("opt_level", choice("O0", "O1", "O2", "O3"), "O1",
+                 "O0 is fp32, O1 autocast, O2 fp16 with fp32 masters, and O3 pure fp16"),
+        honoured("loss_scale", _AMP_SCALE, None, "by default dynamic, but 1 for O3",
+                 when="for training in fp16"),
+        honoured("min_loss_scale", NUMBER, 0.0, "the floor of the scale", when="with a dynamic scale"),
+        honoured("max_loss_scale", _SCALE, 2.0**24, "the cap of the scale", when="with a dynamic scale"),
+        honoured("master_weights", FLAG, None, "fp32 masters; by default only for O2", when="for O2 and O3"),
+        inert("keep_batchnorm_fp32", FLAG, "running statistics always keep their dtype"),
+        inert("verbosity", SIZE, "metrics.loss_scale and metrics.skipped report on the scale"),
+    ),
+    block(
+        "data_types",
+        honoured("grad_accum_dtype", DTYPE, None, "`grad_dtype`. The default is that of the masters, where"
+                 " DeepSpeed's is that of the model", when="for training"),
+        honoured("param_dtype", DTYPE, None, "must agree with the `fp16` and `bf16` blocks"),
+        honoured("keep_in_fp32_modules", list_of(TEXT), None,
+                 "`keep_fp32`, for leaves whose path holds one of these names", when="in 16 bits"),
+        refused("buffer_dtype", DTYPE, "buffers keep their dtype; remove it, and cast them in the model"),
+    ),
+)  # fmt: skip
+
+_STAGE_3, _NVME = "at stage 3", "with device nvme"
+_SIZED = "fzero sizes and orders its own transfers"
+
+
+def _offload(name: str, text: str, when: str, *keys: Key | tuple[Key, ...]) -> Key:
+    return block(
+        name,
+        honoured("device", choice("none", "cpu", "nvme"), "none", text, when=when),
+        honoured("nvme_path", TEXT, None, "the folder of `fz.Disk`", when=_NVME),
+        honoured("pin_memory", FLAG, True, "`fz.Host(pin=)`", when="with device cpu"),
+        honoured("buffer_count", SIZE, None, "staging buffers", when=_NVME),
+        *keys,
+        switch="device",
+    )
+
+
+def _stage_3(name: str, text: str) -> Key:
+    return honoured(f"stage3_{name}", SIZE, None, text, aliases=(name,), when=_STAGE_3)
+
+
+_ZERO = block(
+    "zero_optimization",
+    honoured("stage", count(0, 3), 0, "`fz.zero(stage)`. `\"zero_optimization\": true` means stage 1"),
+    honoured("overlap_comm", FLAG, True, "`overlap`: reduces gradients during backward"),
+    honoured("reduce_bucket_size", SIZE, None, "`bucket_size`, in elements"),
+    _stage_3("prefetch_bucket_size", "`prefetch_bytes`: elements gathered ahead of their use"),
+    _stage_3("max_live_parameters", "`resident_bytes`: elements that may stay gathered between uses"),
+    _stage_3("max_reuse_distance", "also caps `resident_bytes`"),
+    _stage_3("param_persistence_threshold", "`replicate_below`: leaves up to this size stay whole"),
+    _offload(
+        "offload_optimizer",
+        "`fz.Host` or `fz.Disk` for masters, moments and sharded gradients",
+        "for training at stages 1 to 3",
+        inert("ratio", number(0, 1), "all of the optimizer state is offloaded"),
+        inert("pipeline_read pipeline_write pipeline fast_init super_offload", FLAG, _SIZED),
+        inert("cpuadam_cores_perc", number(0, 1), "the update uses torch.get_num_threads() threads"),
+    ),
+    _offload(
+        "offload_param",
+        "`fz.Host` or `fz.Disk` for the weights",
+        _STAGE_3,
+        honoured("buffer_size", SIZE, None, "the most elements in one staging buffer", when=_NVME),
+        honoured("max_in_cpu", SIZE, None, "elements kept in RAM", when=_NVME),
+    ),
+    honoured("cpu_offload", FLAG, None, "the old form of `offload_optimizer` on cpu"),
+    honoured("cpu_offload_param", FLAG, None, "the old form of `offload_param` on cpu",
+             aliases=("cpu_offload_params",)),
+    honoured("cpu_offload_use_pin_memory", FLAG, None, "the old form of `pin_memory`",
+             when="with device cpu"),
+    inert("contiguous_gradients parameter_alignment", FLAG, "gradients always live in flat, aligned buckets"),
+    inert("reduce_scatter allgather_partitions use_multi_rank_bucket_allreduce", FLAG,
+          "the stage and the backend decide which collectives run"),
+    inert("use_all_reduce_for_fetch_params allgather_sequential", FLAG, _SIZED, prefix="stage3_"),
+    inert("allgather_bucket_size", SIZE,
+          "weights are gathered in the same buckets that gradients are reduced in"),
+    inert("sub_group_size", SIZE, "the update works in place, one bucket at a time"),
+    inert("model_persistence_threshold", SIZE,
+          "leaves stay whole by their own size, with no cap on the total", prefix="stage3_"),
+    inert("module_granularity_threshold", SIZE, "gathers follow the use of weights, not modules",
+          prefix="stage3_"),
+    inert("leaf_module", ANY, "ranks may take different paths through any module"),
+    inert("gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save", FLAG,
+          "`fzero export` writes whole weights from any checkpoint", prefix="stage3_"),
+    inert("elastic_checkpoint load_from_fp32_weights pipeline_loading_checkpoint", FLAG,
+          "a checkpoint holds the masters, and loads at any world size"),
+    inert("ignore_unused_parameters", FLAG, "a leaf with no gradient counts as a zero gradient"),
+    inert("compute_grad_norm", FLAG, "the norm comes free with the check for overflow"),
+    inert("legacy_stage1 round_robin_gradients memory_efficient_linear override_module_apply"
+          " retain_gpu_grad_partition_until_step log_trace_cache_warnings enable_sanity_checks"
+          " save_muon_momentum_buffer_in_memory mics_hierarchical_params_gather", FLAG,
+          "it tunes a part of DeepSpeed that fzero does not have"),
+    inert("zero_hpz_partition_size mics_shard_size", count(-1),
+          "state is sharded over all ranks; fz.shard_optimizer(mesh=) chooses other groups"),
+    inert("reflow", ANY, _SIZED),
+    refused("zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients", FLAG,
+            _NO_QUANTISING),
+    refused("zeropp_loco_param", ANY, _NO_QUANTISING),
+    refused("zenflow", ANY, "it delays the update of most weights, which changes the maths; remove it"),
+    shorthand="stage",
+)  # fmt: skip
+
+_DISK = "with an offload to nvme"
+_AIO = block(
+    "aio",
+    honoured("block_size", STEPS, None, "bytes in one read or write", when=_DISK),
+    honoured("queue_depth", STEPS, None, "requests in flight", when=_DISK),
+    honoured("intra_op_parallelism", STEPS, None, "I/O threads", aliases=("thread_count",), when=_DISK),
+    inert("single_submit overlap_events use_gds", FLAG, "I/O always runs in the background, on threads"),
+)
+
+
+def _log(name: str, text: str) -> Key:
+    return feature(
+        name,
+        text,
+        honoured("output_path", TEXT, "", "the parent folder"),
+        honoured("job_name", TEXT, "DeepSpeedJobName", "the folder inside it"),
+    )
+
+
+_MONITOR = (
+    honoured("steps_per_print", SIZE, None, "`.monitor` prints a line this often"),
+    honoured("wall_clock_breakdown", FLAG, False, "`.monitor` reports times"),
+    honoured("memory_breakdown", FLAG, False, "`.monitor` reports memory"),
+    honoured("dump_state", FLAG, False, "`.monitor` describes the state once"),
+    _log("tensorboard", "`.monitor` writes TensorBoard events on rank 0"),
+    _log("csv_monitor", "`.monitor` writes CSV files on rank 0"),
+    *inert("wandb comet", ANY, "fzero sends nothing over the network; log the step's metrics yourself"),
+    *inert("flops_profiler comms_logger timers", ANY, "use torch.profiler, or fz.plan for the collectives"),
+    *inert("monitor_config comms_config", ANY, "DeepSpeed writes this block in its logs, and never reads it"),
+    *inert("log_level", ANY, "fzero prints only through .monitor"),
+)
+
+_BLOCKS = list_of(SIZE)
+_EXTRAS = (
+    feature(
+        "progressive_layer_drop",
+        "gives `.layer_drop`, whose gate the model calls",
+        honoured("theta", number(0, 1), 1.0, "the keep probability that the schedule falls towards"),
+        honoured("gamma", NUMBER, 0.001, "how fast it falls"),
+    ),
+    feature(
+        "eigenvalue",
+        "gives `.eigenvalue`: power iteration on each block's Hessian",
+        honoured("layer_name", TEXT, "bert.encoder.layer", "the path of the blocks"),
+        honoured("layer_num", SIZE, 0, "how many blocks; 0 is all"),
+        honoured("max_iter", STEPS, 100, "the most iterations"),
+        honoured("tol", NUMBER, 0.01, "the relative change at which to stop"),
+        honoured("stability", NUMBER, 1e-6, "added to the norm of the vector"),
+        honoured("gas_boundary_resolution", STEPS, 1, "steps between two estimates"),
+        honoured("verbose", FLAG, False, "prints the estimates"),
+    ),
+    block(
+        "sparse_attention",
+        honoured("enabled", FLAG, True, "the block gives `.sparse_attention` unless this is false"),
+        honoured("mode", choice("dense", "fixed", "variable", "bigbird", "bslongformer"), "fixed",
+                 "the layout"),
+        honoured("block", STEPS, 16, "tokens in a block"),
+        honoured("different_layout_per_head", FLAG, False, "otherwise all heads share one layout"),
+        honoured("attention", choice("bidirectional", "unidirectional"), "bidirectional",
+                 "the second is causal"),
+        honoured("horizontal_global_attention", FLAG, False, "global blocks also fill their rows",
+                 when="in modes fixed and variable"),
+        honoured("num_local_blocks", STEPS, 4, "blocks in a window", when="in mode fixed"),
+        honoured("num_global_blocks", SIZE, 1, "global blocks", when="in modes fixed and bigbird"),
+        honoured("num_different_global_patterns", STEPS, 1, "patterns among the heads", when="in mode fixed"),
+        honoured("local_window_blocks", list_of(STEPS), (4,), "window sizes; the last repeats",
+                 when="in mode variable"),
+        honoured("global_block_indices", _BLOCKS, (0,), "where global ranges start",
+                 when="in modes variable and bslongformer"),
+        honoured("global_block_end_indices", _BLOCKS, None, "where they end; by default after one block",
+                 when="in modes variable and bslongformer"),
+        honoured("num_random_blocks", SIZE, 0, "random blocks in a row",
+                 when="in modes variable and bigbird"),
+        honoured("num_sliding_window_blocks", STEPS, 3, "the width of the band",
+                 when="in modes bigbird and bslongformer"),
+        switch="enabled",
+    ),
+)  # fmt: skip
+
+_TRAINING = "for training"
+DEEPSPEED = block(
+    "",
+    honoured("train_batch_size", STEPS, None, "micro batch size times accumulation steps times ranks"),
+    honoured("train_micro_batch_size_per_gpu", STEPS, None, "`.micro_batch_size`", auto="micro_batch_size"),
+    honoured("gradient_accumulation_steps", STEPS, None, "`fz.accumulate`; 1 if the sizes leave it open",
+             auto="accumulation_steps"),
+    honoured("gradient_clipping", NUMBER, None,
+             "`fz.clip`. Missing or 0 is off; recent DeepSpeed defaults to 1.0", auto="max_grad_norm"),
+    honoured("communication_data_type", DTYPE, None, "`comm_dtype`: the dtype in which gradients travel"),
+    honoured("prescale_gradients", FLAG, False, "divides gradients by the world size before they are summed"),
+    honoured("gradient_predivide_factor", number(above=True), 1.0,
+             "`predivide`: divides them by this instead", when="without prescale_gradients"),
+    honoured("sparse_gradients", FLAG, False, "`sparse_grads`: the gradients of embeddings travel as rows"),
+    honoured("graph_harvesting", FLAG, False, "`fz.capture_update`: a CUDA graph of the update",
+             when=_TRAINING),
+    honoured("dataloader_drop_last", FLAG, False, "`.loader` drops a last batch that is short"),
+    honoured("deterministic_mode", FLAG, False, "`.deterministic`, for `torch.use_deterministic_algorithms`"),
+    _MONITOR,
+    inert("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", FLAG,
+          "every optimizer works at every stage, with or without offload"),
+    inert("disable_allgather", FLAG, "DeepSpeed does not use it either"),
+    inert("allgather_size", SIZE, "weights are gathered in the same buckets that gradients are reduced in"),
+    inert("vocabulary_size", SIZE, "DeepSpeed only warns if it is not a multiple of 8"),
+    inert("managed_gradient_accumulation", FLAG, "one step takes all microbatches; see fz.Microbatches"),
+    inert("disable_python_gc", FLAG, "fzero leaves the garbage collector alone"),
+    inert("activation_checkpointing", ANY,
+          "the model decides what is recomputed; torch.utils.checkpoint works at every stage"),
+    inert("pipeline expert_parallel", ANY, _DATA_PARALLEL),
+    inert("sequence_parallel_size data_parallel_size", SIZE, _DATA_PARALLEL),
+    inert("seq_parallel_communication_data_type", DTYPE, _DATA_PARALLEL),
+    inert("use_data_before_expert_parallelism", FLAG, _DATA_PARALLEL),
+    inert("autotuning", ANY, "only DeepSpeed's launcher reads it; fz.plan compares layouts"),
+    inert("compile", ANY, "it tunes DeepSpeed's compiler passes; use torch.compile in the loss"),
+    inert("hybrid_engine", ANY, "fz.evaluate generates from a training state"),
+    inert("nebula datastates", ANY, "fz.save writes checkpoints to the folder that you give it"),
+    refused("gradient_allreduce_op", choice("mean", "sum"),
+            "fzero averages gradients over ranks; use mean, and scale the loss", on=lambda op: op == "sum"),
+    refused("quantize_training weight_quantization", ANY, _NO_QUANTISING),
+    refused("compression_training", ANY, "quantising and pruning change the maths; turn them off",
+            on=_any_enabled),
+    refused("data_efficiency curriculum_learning", ANY,
+            "it changes the data that the model sees; turn it off, and do that in your loader",
+            on=_any_enabled),
+    refused("elasticity", ANY, "it picks the batch size at launch; turn it off, and set train_batch_size",
+            on=_any_enabled),
+    _OPTIMIZER,
+    _SCHEDULER,
+    _PRECISION,
+    _ZERO,
+    _AIO,
+    block(
+        "checkpoint",
+        honoured("tag_validation", choice("Ignore", "Warn", "Fail"), None, "`tag_check` in `.save_options`"),
+        inert("use_node_local_storage", FLAG,
+              "fz.save writes to one folder, and says so if ranks do not share it"),
+        inert("load_universal", FLAG, "fz.load reads a checkpoint of any layout, with no conversion"),
+        inert("writer checkpoint_serialization", ANY, "fz.save has one format"),
+        block("parallel_write", inert("pipeline_stage", FLAG, _DATA_PARALLEL)),
+    ),
+    _EXTRAS,
+    block(
+        "tensor_parallel",
+        honoured("enabled", FLAG, True, "false turns the block off"),
+        refused("autotp_size tp_size", SIZE, _NO_TENSOR_PARALLEL, on=_several),
+        block("tp", refused("tp_size", SIZE, _NO_TENSOR_PARALLEL, on=_several)),
+        switch="enabled",
+    ),
+)  # fmt: skip
