@@ -15,13 +15,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-import optree
 import torch
 
 from fzero.comm import groups
 from fzero.errors import FzeroError, check_count
 from fzero.executor import phases
+from fzero.executor.state import TrainState, store_of
+from fzero.executor.update import Metrics
 from fzero.extras.breakdown import Gauge, Timer
+from fzero.layout.tree import dotted, flatten
 
 # Metrics wait on the device for a printed step, or until this many steps or seconds have passed.
 _MOST_STEPS, _MOST_SECONDS = 100, 30.0
@@ -70,7 +72,7 @@ class Monitor:
         self._timer: Timer | None = None
         self._gauge: Gauge | None = None
         self._writers: list[_Csv | _TensorBoard] = []
-        self._waiting: list[tuple[int, Any]] = []
+        self._waiting: list[tuple[int, Metrics]] = []
         self._flushed_at = 0.0
 
     def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
@@ -112,21 +114,22 @@ class Monitor:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _start(self, state: Any) -> None:
+    def _start(self, state: TrainState) -> None:
         if self._started:
             return
+        store_of(state)  # Raises if it is not a usable state.
         self._writes = groups.rank() == 0
         if self._writes:
             wanted = ((_Csv, self.csv), (_TensorBoard, self.tensorboard))
             self._writers = [kind(_directory(path)) for kind, path in wanted if path is not None]
-            self._timer = Timer(state.step.device) if self.wall_clock_breakdown else None
-            self._gauge = Gauge(state.step.device) if self.memory_breakdown else None
+            self._timer = Timer(state.device) if self.wall_clock_breakdown else None
+            self._gauge = Gauge(state.device) if self.memory_breakdown else None
             if self.dump_state:
                 print(_describe(state, self.config), flush=True)
             atexit.register(self.close)
         self._started, self._flushed_at = True, time.monotonic()
 
-    def _record(self, state: Any, metrics: Any) -> None:
+    def _record(self, state: TrainState, metrics: Metrics) -> None:
         if not (self.steps_per_print or self._writers or self._timer or self._gauge):
             return
         self._waiting.append((state.calls, metrics))
@@ -219,14 +222,13 @@ def _first(value: Any) -> Any:
     return value[0] if type(value) in (tuple, list) else value
 
 
-def _scalars(metrics: Any) -> Iterator[tuple[str, float]]:
-    for name in ("loss", "grad_norm", "lr", "loss_scale", "skipped", "aux"):
-        paths, leaves, _ = optree.tree_flatten_with_path(getattr(metrics, name))
-        for path, leaf in zip(paths, leaves, strict=True):
-            if torch.as_tensor(leaf).numel() == 1:
-                yield "/".join(map(str, (name, *path))), float(leaf)
+def _scalars(metrics: Metrics) -> Iterator[tuple[str, float]]:
+    keys, leaves, _ = flatten(metrics)
+    for key, leaf in zip(keys, leaves, strict=True):
+        if leaf.numel() == 1:
+            yield dotted(key), float(leaf)
 
 
-def _describe(state: Any, config: Any) -> str:
-    lines = [f"torch {torch.__version__}, {groups.world_size()} rank(s), {state.step.device}", repr(state)]
+def _describe(state: TrainState, config: Any) -> str:
+    lines = [f"torch {torch.__version__}", repr(state), *store_of(state).plan.recipe.lines()]
     return "\n".join(lines if config is None else [*lines, pprint.pformat(config, sort_dicts=False)])
