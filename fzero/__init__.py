@@ -1,7 +1,7 @@
 """ZeRO as pure functions on PyTorch: compose transforms, make a state, and step it."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fzero.comm.groups import rank, world_size
 from fzero.errors import FzeroError, RankError
@@ -42,6 +42,7 @@ __all__ = [
     "accumulate",
     "adam",
     "adamw",
+    "aggregate",
     "apply_gradients",
     "capture_update",
     "chain",
@@ -49,11 +50,15 @@ __all__ = [
     "elementwise",
     "ema",
     "evaluate",
+    "extras",
+    "from_deepspeed",
     "from_module",
+    "from_ort",
     "full_params",
     "in_step",
     "init",
     "lamb",
+    "load",
     "make_step",
     "materialize",
     "mixed_precision",
@@ -61,6 +66,7 @@ __all__ = [
     "partition",
     "rank",
     "rule",
+    "save",
     "schedules",
     "sgd",
     "shard_optimizer",
@@ -71,11 +77,28 @@ __all__ = [
     "zero",
 ]
 
-# Names whose modules load on first use, to keep `import fzero` quick.
-_LAZY: dict[str, str] = {}
+# These load on first use: the core never imports them, and `import fzero` stays quick.
+_LAZY = {
+    "aggregate": "fzero.checkpoint",
+    "extras": "fzero.extras",
+    "from_deepspeed": "fzero.interop",
+    "from_ort": "fzero.interop",
+    "load": "fzero.checkpoint",
+    "save": "fzero.checkpoint",
+}
+
+if TYPE_CHECKING:
+    from fzero import extras
+    from fzero.checkpoint import aggregate, load, save
+    from fzero.interop import from_deepspeed, from_ort
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'fzero' has no attribute {name!r}")
+        module = importlib.import_module(_LAZY[name])
+        return module if module.__name__ == f"fzero.{name}" else getattr(module, name)
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'fzero' has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
+def __dir__() -> list[str]:
+    return __all__

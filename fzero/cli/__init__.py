@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fzero.errors import FzeroError
 
-COMMANDS = ("check", "inspect", "export")
+COMMANDS = ("demo", "check", "inspect", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

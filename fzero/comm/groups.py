@@ -66,11 +66,14 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def default_backend() -> str:
+    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+
+
 def join() -> bool:
     """Starts torch.distributed if a launcher asked for it. Says whether collectives are needed."""
     if not _joined() and "WORLD_SIZE" in os.environ and (world_size() > 1 or native_forced()):
-        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, timeout=timeout())
+        dist.init_process_group(default_backend(), timeout=timeout())
         atexit.register(_leave)
     return _joined() and (world_size() > 1 or native_forced())
 

@@ -25,7 +25,9 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
-    def __init__(self, vocab: int = 256, width: int = 64, layers: int = 2, heads: int = 4, context: int = 64) -> None:
+    def __init__(
+        self, vocab: int = 256, width: int = 64, layers: int = 2, heads: int = 4, context: int = 64
+    ) -> None:
         super().__init__()
         self.context = context
         self.tokens = nn.Embedding(vocab, width)

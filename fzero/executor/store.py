@@ -128,7 +128,7 @@ class Store:
         for path, (unit, segment) in self.plan.places.items():
             leaf, part = segment.leaf, segment.within(unit.owned)
             held = (part.start - segment.start, part.stop - segment.start)
-            about: Any = (
+            about: tuple[bool, bool, tuple[str, ...], bool] = (
                 self.site.primary(unit),
                 len(unit.owned) < unit.numel,
                 leaf.aliases,
