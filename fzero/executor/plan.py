@@ -175,7 +175,7 @@ def _styles(
     for leaf in leaves:
         spec = sharding.spec.overrides[overridden[leaf.path]] if leaf.path in overridden else sharding.spec
         spec = _fit(leaf, spec, mesh, leaf.numel < small and leaf.path not in overridden)
-        dtypes = _dtypes(leaf, precision, leaf.path in kept)
+        dtypes = _dtypes(leaf, precision, leaf.path in kept or leaf.fp32)
         slots = _slots(optimizers.get(leaf.path), dtypes[1])
         rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
         styles[leaf.path] = Style(leaf.kind, spec, *dtypes, slots, leaf.persistent, rows)

@@ -74,6 +74,7 @@ class Origin:
     aliases: tuple[str, ...] = ()
     embedding: bool = False
     initialize: Callable[[Tensor], Tensor] | None = None
+    fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
 
 
 origins: Any = WeakTensorKeyDictionary()
@@ -88,6 +89,7 @@ class Leaf:
     aliases: tuple[str, ...] = ()
     persistent: bool = True
     embedding: bool = False
+    fp32: bool = False
 
     @property
     def numel(self) -> int:
@@ -174,7 +176,8 @@ def _describe_leaf(path: str, value: Any) -> tuple[Leaf, Tensor]:
     prefix = path.removesuffix(origin.name)
     aliases = tuple(prefix + alias for alias in origin.aliases) if path.endswith(origin.name) else ()
     persistent = getattr(value, "persistent", True)
-    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin.embedding), tensor
+    about = (aliases, persistent, origin.embedding, origin.fp32)
+    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, *about), tensor
 
 
 def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:

@@ -97,7 +97,7 @@ def test_a_module_with_activation_checkpoints_matches(ranks, stage, reentrant):
 
 
 def watch_backward(stage, overlap, unused):
-    """The collectives issued before backward reached the first layer, and the share of gradients held at once."""
+    """The collectives issued before backward reached the first layer, and the share of gradients held."""
     params = {
         f"{i}.{name}": torch.ones(1000 if name == "w" else 8)
         for i in range(32)
