@@ -91,7 +91,7 @@ class Traffic(TorchDispatchMode):
         self.collectives, self.sent_bytes = 0, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
+        if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in types):
             return NotImplemented  # the subclass runs first, so that its collectives are seen too
         if func.namespace == "c10d":
             self._count(func.__name__.lstrip("_"), args)
