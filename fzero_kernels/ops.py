@@ -5,6 +5,7 @@ import importlib
 import math
 from collections.abc import Sequence
 from numbers import Real
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import torch
@@ -274,8 +275,16 @@ def _run(
     return module.run(kernel, lists, hyper, ratios)
 
 
-@functools.cache
+# An object with `run` and `scale_into` that takes the place of every backend, for a dry run.
+stand_in: ContextVar[Any] = ContextVar("stand_in", default=None)
+
+
 def _backend(name: Backend, device: torch.device, fused: bool) -> Any:
+    return stand_in.get() or _choose(name, device, fused)
+
+
+@functools.cache
+def _choose(name: Backend, device: torch.device, fused: bool) -> Any:
     """The module that runs a call. Each is imported on first use."""
     if name is None:
         native = _module("cpu" if device.type == "cpu" else "triton") if fused else None

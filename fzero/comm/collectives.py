@@ -41,13 +41,14 @@ def _done() -> None:
 class Group:
     """Some ranks, in ascending order. Without a process group it is this rank alone."""
 
-    def __init__(self, process_group: Any = None) -> None:
+    def __init__(self, process_group: Any = None, backend: str | None = None) -> None:
         self._group = process_group
         self.alone = process_group is None
         self.rank: int = 0 if self.alone else process_group.rank()
         self.size: int = 1 if self.alone else process_group.size()
         # gloo's own all-gather and reduce-scatter take four times as long as sends between pairs.
-        self._pairwise = not self.alone and dist.get_backend(process_group) == "gloo" and not native_forced()
+        gloo = not self.alone and (backend or dist.get_backend(process_group)) == "gloo"
+        self._pairwise = gloo and not native_forced()
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
         if self.alone:
@@ -107,8 +108,7 @@ class Group:
             return parts
         sent = torch.cat(list(parts))
         received = sent.new_empty(sum(sizes))
-        traffic.collectives += 1
-        traffic.sent_bytes += sent.nbytes - parts[self.rank].nbytes
+        self._count("all_to_all", sent, sent.nbytes - parts[self.rank].nbytes)
         dist.all_to_all_single(received, sent, list(sizes), [len(part) for part in parts], self._group)
         return received.split(list(sizes))
 
@@ -140,6 +140,6 @@ class Group:
         works = [self._group.recv([part], peer, 0) for part, peer in zip(received, peers, strict=True)]
         return works + [self._group.send([part], peer, 0) for part, peer in zip(sent, peers, strict=True)]
 
-    def _count(self, collective: str, tensor: Tensor) -> None:
+    def _count(self, collective: str, tensor: Tensor, sent: int | None = None) -> None:
         traffic.collectives += 1
-        traffic.sent_bytes += ring_bytes(collective, tensor.nbytes, self.size)
+        traffic.sent_bytes += ring_bytes(collective, tensor.nbytes, self.size) if sent is None else sent

@@ -26,6 +26,7 @@ class Pool:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.keeps = device.type == "cpu"
         self.lent_bytes = self.peak_bytes = 0
         self._free: list[Tensor] = []
         self._lent: dict[int, tuple[Tensor, Tensor]] = {}
@@ -45,7 +46,7 @@ class Pool:
         for buffer in buffers:
             if loan := self._lent.pop(id(buffer), None):
                 self.lent_bytes -= buffer.nbytes
-                if self.device.type == "cpu" and len(loan[1]):
+                if self.keeps and len(loan[1]):
                     self._free.append(loan[1])
 
     def clear(self) -> None:
@@ -53,7 +54,7 @@ class Pool:
         self._free, self._lent, self.lent_bytes = [], {}, 0
 
     def _reuse(self, nbytes: int) -> Tensor:
-        if self.device.type != "cpu" or not nbytes:
+        if not self.keeps or not nbytes:
             return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
         self._free.sort(key=len)
         for index, raw in enumerate(self._free):
