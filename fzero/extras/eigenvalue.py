@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from fzero.comm import groups
 from fzero.comm.collectives import Group
 from fzero.comm.team import Team
-from fzero.errors import FzeroError, check_count, check_number
+from fzero.errors import FzeroError, RankError, check_count, check_number
 from fzero.executor.batch import Microbatches, place, split
 from fzero.executor.evaluate import evaluate
 from fzero.executor.loss import read_loss
@@ -133,8 +133,14 @@ class _Hessian:
     def times(self, leaves: list[Leaf], vector: Tensor) -> Tensor:
         """The product with one diagonal block. Entries that no loss scale makes finite are zero."""
         while True:
-            with self._team.together("evaluate"):
+            try:
                 sums = self._own_sums(leaves, vector)
+            except Exception as error:
+                # With sharded parameters, `evaluate` has already told the other ranks.
+                if not isinstance(error, RankError):
+                    self._team.vote("evaluate", error=error)
+                raise
+            self._team.vote("evaluate")
             self._everyone.all_reduce(sums)()
             if self._scale <= 1 or sums.isfinite().all():
                 return (sums[1:] / (sums[0] * self._scale)).nan_to_num(0.0, 0.0, 0.0)

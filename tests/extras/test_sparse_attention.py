@@ -1,4 +1,5 @@
 import shutil
+import timeit
 
 import pytest
 import torch
@@ -146,8 +147,26 @@ def test_compiled_flex_attention_matches_on_the_cpu(causal):
     assert_matches_dense(pattern, inputs(700, torch.float32, grad=False), 1e-5, flex=True, **options)
 
 
+@pytest.mark.slow
+def test_time_follows_the_live_blocks():
+    def measure(name, pattern, length):
+        qkv = [torch.randn(1, 4, length, 64, requires_grad=True) for _ in "qkv"]
+        best = min(timeit.repeat(lambda: torch.autograd.grad(pattern(*qkv).sum(), qkv), number=1, repeat=6))
+        live = pattern.layout(4, length)
+        print(f"| {name} | {length:,} | {live.sum():,} | {live.float().mean():.1%} | {best * 1e3:.0f} |")
+        return best
+
+    print("\n| Layout | Length | Live blocks | Share | ms |")
+    dense = measure("dense", SparseAttention("dense"), 4096)
+    measure("fixed", SparseAttention("fixed"), 4096)
+    measure("fixed, unidirectional", SparseAttention("fixed", attention="unidirectional"), 4096)
+    measure("variable", SparseAttention("variable"), 4096)
+    measure("bigbird, 1 random block", SparseAttention("bigbird", num_random_blocks=1), 4096)
+    short, long = (measure("bslongformer", SparseAttention("bslongformer"), n) for n in (4096, 16384))
+    assert short < dense / 3 and long < 8 * short  # Dense attention would take 16 times as long.
+
+
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize("flex", [False, True])
 @pytest.mark.parametrize("mode", PATTERNS)
 def test_both_paths_match_on_cuda(mode, flex):

@@ -249,7 +249,6 @@ def test_aligned_memory_starts_on_a_page(nbytes):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_pinned_memory_goes_from_the_device_to_disk(make):
     swap, buffer = make(3 * PAGE), aligned_empty(3 * PAGE, pin=True)
     assert buffer.is_pinned()
