@@ -5,10 +5,13 @@ are written once, against these classes.
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -16,6 +19,10 @@ from fzero.errors import FzeroError
 
 CHUNK_BYTES = 4 << 20  # Tensors move in runs of this size, so memory does not grow with the model.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_THREADS = 4
+
+Read = Callable[[], torch.Tensor]  # What it returns must not be modified.
+Key = TypeVar("Key")
 
 
 @dataclass(frozen=True)
@@ -45,17 +52,16 @@ class Stored:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, torch.Tensor]]:
-        """Yields the flat range [start, stop) as (position, values). The values must not be modified."""
-        stop = self.numel if stop is None else stop
+    def reads(self, start: int, stop: int) -> Iterator[tuple[int, Read]]:
+        """The flat range [start, stop) in chunks: where each starts, and the function that reads it."""
         for piece in self.pieces:
             low, high = max(start, piece.start) - piece.start, min(stop, piece.stop) - piece.start
             for a, b in runs(low, high, self.dtype):
-                yield piece.start + a, piece.read(a, b)
+                yield piece.start + a, partial(piece.read, a, b)
 
     def whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = torch.empty(self.numel, dtype=dtype or self.dtype, device="cpu")
-        for position, values in self.chunks():
+        for position, values in read_ahead(self.reads(0, self.numel)):
             out[position : position + len(values)] = values
         return out.view(self.shape)
 
@@ -97,7 +103,7 @@ class Checkpoint:
 
     def weights(self, dtype: torch.dtype | None = None) -> dict[str, torch.Tensor]:
         """The model's state dict: whole tensors, in fp32 or `dtype`, a tied weight under each name."""
-        weights = {}
+        weights: dict[str, torch.Tensor] = {}
         for leaf in self.leaves():
             weights |= dict.fromkeys((leaf.path, *leaf.aliases), leaf.whole(leaf.dtype_as(dtype)))
         return weights
@@ -129,6 +135,18 @@ def runs(start: int, stop: int, dtype: torch.dtype) -> Iterator[tuple[int, int]]
         end = min(stop, (start // size + 1) * size)
         yield start, end
         start = end
+
+
+def read_ahead(reads: Iterable[tuple[Key, Read]]) -> Iterator[tuple[Key, torch.Tensor]]:
+    """Runs a few reads at once, so that the disk works while checksums are taken. The order is kept."""
+    window: deque[tuple[Key, Future[torch.Tensor]]] = deque()
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for key, read in reads:
+            window.append((key, pool.submit(read)))
+            if len(window) > _THREADS:
+                first, values = window.popleft()
+                yield first, values.result()
+        yield from ((key, values.result()) for key, values in window)
 
 
 def joined(parts: Iterable[tuple[int, torch.Tensor]], start: int, numel: int) -> tuple[Piece, ...]:

@@ -145,7 +145,7 @@ def _counters(model: dict[str, Any], shard: dict[str, Any]) -> dict[str, Any]:
     counters = {"step": max(steps, default=calls - model["skipped_steps"]), "calls": calls}
     scaler = vars(shard["loss_scaler"]) if "loss_scaler" in shard else {}
     if "cur_iter" in scaler:  # A dynamic scale. A static one belongs to the configuration.
-        counters["scale"] = float(scaler["cur_scale"])
+        counters["loss_scale"] = float(scaler["cur_scale"])
         counters["grace"] = scaler["cur_hysteresis"]
         counters["clean"] = (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"]
     return counters

@@ -36,7 +36,8 @@ def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) 
 
 
 def _cast(leaf: Stored, dtype: torch.dtype) -> Iterator[torch.Tensor]:
-    for _, values in leaf.chunks():
+    for _, read in leaf.reads(0, leaf.numel):
+        values = read()
         cast = values.to(dtype)
         if dtype != leaf.dtype and cast.isinf().any() and (lost := cast.isinf() & values.isfinite()).any():
             raise FzeroError(

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from fzero.checkpoint import archives, deepspeed, directory, manifest, ort
-from fzero.checkpoint.contents import Checkpoint, listing
+from fzero.checkpoint.contents import Checkpoint, listing, read_ahead
 from fzero.checkpoint.files import naming
 from fzero.errors import FzeroError
 
@@ -22,31 +22,34 @@ def find(root: Path, tag: str | int | None = None) -> Path | None:
     with naming("read", root):
         if not root.exists():
             return None
-        if root.is_file():
-            if root in ort.files(root.parent):
-                return root
+        if root.is_file() and not _is_checkpoint(root):
             raise FzeroError(f"{root} is a file; pass the directory of the checkpoint")
-        ours = directory.saved(root)
-        theirs = sorted(path for path in root.iterdir() if deepspeed.holds(path))
+        inner = [] if root.is_file() else sorted(root.iterdir())
+        ours = {old.tag: old.path for old in directory.saved(root)} if inner else {}
+        theirs = {path.name: path for path in inner if deepspeed.holds(path)}
+        latest = root / "latest"
+        if not (ours or theirs or latest.is_file()):
+            if tag is not None and _is_checkpoint(root):
+                raise FzeroError(f"{root} is a single checkpoint; leave out the tag {tag!r}")
+            return root if _is_checkpoint(root) else None
         if tag is not None:
-            tags = {path.name: path for path in theirs} | {old.tag: old.path for old in ours}
-            if tags and str(tag) not in tags:
+            if str(tag) not in (tags := theirs | ours):
                 raise FzeroError(f"{root} has no checkpoint with the tag {tag!r}; it has {listing([*tags])}")
-            return tags.get(str(tag))
+            return tags[str(tag)]
         if ours:  # A run that moved over from another tool may save beside that tool's files.
-            return ours[-1].path
-        if (root / "latest").is_file():
-            return manifest.inside(
-                root, (root / "latest").read_text(errors="replace").strip(), root / "latest"
-            )
-        if theirs:
-            names = listing([path.name for path in theirs])
-            raise FzeroError(f"{root} has no file 'latest'; choose a checkpoint with tag, from {names}")
-        return root if _is_ours(root) or deepspeed.holds(root) or ort.files(root) else None
+            return directory.saved(root)[-1].path
+        if latest.is_file():
+            return manifest.inside(root, latest.read_text(errors="replace").strip(), latest)
+        raise FzeroError(
+            f"{root} has no file 'latest'; choose a checkpoint with tag, from {listing([*theirs])}"
+        )
 
 
-def _is_ours(folder: Path) -> bool:
-    return any(folder.glob("rank-*.safetensors")) or (folder / manifest.NAME).exists()
+def _is_checkpoint(path: Path) -> bool:
+    if path.is_file():
+        return path in ort.files(path.parent)
+    ours = any(path.glob("rank-*.safetensors")) or (path / manifest.NAME).exists()
+    return ours or deepspeed.holds(path) or bool(ort.files(path))
 
 
 def read(location: Path) -> Checkpoint:
@@ -80,6 +83,5 @@ def open_checkpoint(root: Path, tag: str | int | None = None) -> Checkpoint:
 def verify(checkpoint: Checkpoint) -> None:
     """Reads every tensor, against every checksum that the format has."""
     archives.check(checkpoint.archives)
-    for tensor in checkpoint.tensors:
-        for _ in tensor.chunks():
-            pass
+    for _ in read_ahead(read for tensor in checkpoint.tensors for read in tensor.reads(0, tensor.numel)):
+        pass

@@ -1,0 +1,130 @@
+"""`load`: each rank reads its own ranges of any checkpoint into a new state."""
+
+from pathlib import Path
+
+import torch
+
+from fzero.checkpoint import archives, background, formats, live, matching
+from fzero.checkpoint.contents import Checkpoint, Stored, listing, read_ahead, runs
+from fzero.errors import FzeroError
+from fzero.executor.entries import Entry
+from fzero.executor.rules import initialize_rules
+from fzero.executor.state import TrainState, consume, store_of
+from fzero.executor.store import Store
+
+Sources = dict[Entry, Stored]
+
+
+def load(
+    dir: formats.PathLike,
+    like: TrainState,
+    *,
+    tag: str | int | None = None,
+    missing_ok: bool = False,
+    strict: bool = True,
+    only_weights: bool = False,
+    donate: bool = False,
+) -> TrainState:
+    """The newest checkpoint in `dir`, as a state in the layout of `like`. All ranks call it.
+
+    The checkpoint may come from any world size, spec and precision, and from DeepSpeed or ORTTrainer.
+    If it is damaged or does not fit, all ranks raise and `like` is unchanged.
+
+    Args:
+        tag: The checkpoint to take instead of the newest.
+        missing_ok: Returns `like` if there is no checkpoint at all, so that one call starts or resumes a run.
+        strict: False allows leaves and optimizers to differ. What the checkpoint lacks comes from `like`.
+        only_weights: Keeps the moments, the counters and the seed of `like`, as for fine-tuning.
+        donate: Consumes `like` and reuses its memory. The files are then read twice: to check, and to load.
+
+    >>> tx = fz.adam(0.1)
+    >>> _ = fz.save("run", fz.init(tx, {"w": torch.ones(2)}), extra={"epoch": 3})
+    >>> state = fz.load("run", fz.init(tx, {"w": torch.zeros(2)}), missing_ok=True)
+    >>> state.params, state.extra
+    ({'w': tensor([1., 1.])}, {'epoch': 3})
+    """
+    old = store_of(like)
+    team = old.team
+    with team.together("load"):
+        background.wait()
+        root = formats.as_path("load", dir)
+        found = formats.find(root, tag) if team.rank == 0 else None
+        if team.rank == 0 and found is None and not missing_ok:
+            raise FzeroError(f"{formats.nothing_in(root)}; pass missing_ok=True to start afresh in that case")
+    # Rank 0 chooses for all, as the others may see the directory at another moment.
+    chosen: Path | None = team.first(found and found.relative_to(root))
+    if chosen is None:
+        return like
+    checkpoint, sources = _open(root / chosen, old, strict, only_weights)
+    if donate:  # `like` is given up only after all ranks have found their ranges whole.
+        with team.together("load"):
+            _read(sources, into=None)
+        consume(like)
+    with team.together("load"):
+        store = _successor(old, sources, donate)
+        _read(sources, into=store)
+        if not only_weights:
+            _restore_counters(store, checkpoint)
+    _start_new_rules(old, store, sources)
+    return TrainState(store, checkpoint.extra)
+
+
+def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:
+    team = like.team
+    with team.together("load"):
+        checkpoint = formats.read(location)
+        archives.check(checkpoint.archives[team.rank :: team.size])
+        sources = matching.match(checkpoint, like, strict=strict, only_weights=only_weights)
+        differing = matching.other_base(sources)
+    if names := list(dict.fromkeys(repr(path) for paths in team.exchange(differing) for path in paths)):
+        raise FzeroError(
+            f"{checkpoint.location} was saved without its frozen leaves, and the state has other values for "
+            f"{listing(names)}; make the state from the same base model"
+        )
+    return checkpoint, {entry: tensor for entry, tensor in sources.items() if tensor.sample is None}
+
+
+def _successor(old: Store, sources: Sources, donate: bool) -> Store:
+    """A store that holds the values of `old` wherever there is no source."""
+    # Other states may hold the same frozen slabs, so those are shared only if nothing is written to them.
+    frozen = {old.slab(unit, "weights") for unit in old.plan.units if unit.style.kind == "frozen"}
+    written = {entry.slab for entry in sources}
+    shared = {k: slab for k, slab in old.slabs.items() if (slab not in written if slab in frozen else donate)}
+    store = Store(old.site, old.history, shared)
+    store.counters, store.stale = dict(old.counters), True
+    for before, entry in zip(old.entries.values(), store.entries.values(), strict=True):
+        if before not in sources and entry.slab is not before.slab:
+            for start, stop in runs(entry.start, entry.stop, entry.dtype):
+                entry.write(start, before.read(start, stop))
+    return store
+
+
+def _read(sources: Sources, into: Store | None) -> None:
+    """Reads and checks this rank's ranges."""
+    reads = (((e, at), read) for e, tensor in sources.items() for at, read in tensor.reads(e.start, e.stop))
+    for (entry, position), values in read_ahead(reads):
+        if into is not None:
+            into.entries[entry.path, entry.slot].write(position, values)
+
+
+def _start_new_rules(old: Store, store: Store, sources: Sources) -> None:
+    """A rule's first state can depend on the weights, as an average's does, so that of `like` will not do."""
+    fields = (field for jobs in old.plan.jobs.values() for job in jobs for field in job.fields)
+    ruled = {old.entries[field.path, field.slot] for field in fields}
+    if ruled - sources.keys():
+        initialize_rules(store)
+        with store.team.together("load"):
+            _read({entry: tensor for entry, tensor in sources.items() if entry in ruled}, into=store)
+
+
+def _restore_counters(store: Store, checkpoint: Checkpoint) -> None:
+    saved, scaler = dict(checkpoint.counters), store.plan.precision.loss_scale
+    if "loss_scale" in saved and live.scales_dynamically(store):
+        saved["loss_scale"] = min(max(saved["loss_scale"], scaler.floor), scaler.maximum)
+    else:
+        saved = {name: value for name, value in saved.items() if name not in live.SCALER}
+    for name in store.counters.keys() & saved.keys():
+        store.counters[name] = torch.full_like(store.counters[name], saved[name])
+    store.note(calls=saved["calls"], seed=saved.get("seed", store.history.seed))
+    if checkpoint.schedules:  # They fix the order of sums. Their keys name a layout, so others ignore them.
+        store.note(schedules={key: list(map(tuple, lists)) for key, lists in checkpoint.schedules.items()})

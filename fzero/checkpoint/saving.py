@@ -1,0 +1,234 @@
+"""`save`: the ranks' part in making a checkpoint complete or invisible.
+
+With a sharded state, all ranks meet, write a file each into a hidden folder, and rank 0 commits it. A state
+that is not sharded is rank 0's to write, and it cannot know whether the others call `save` too. So it waits
+for nobody, and posts what it does; a rank that does call follows those posts.
+"""
+
+import json
+import time
+import uuid
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from fzero.checkpoint import background as saves
+from fzero.checkpoint import directory, formats, manifest
+from fzero.checkpoint.share import Share
+from fzero.comm import groups
+from fzero.comm.team import Team
+from fzero.errors import FzeroError, check_count, check_number
+from fzero.executor.state import TrainState, store_of
+from fzero.executor.store import Store
+
+_PATIENCE = 5.0  # Seconds for a name to show on a network file system, or for rank 0's next post.
+_followed: set[str] = set()
+
+
+@dataclass(frozen=True)
+class _Request:
+    root: Path
+    tag: str
+    keep: int | None
+    tag_check: str
+    timeout: float
+
+
+def save(
+    dir: formats.PathLike,
+    state: TrainState,
+    *,
+    extra: Any = None,
+    keep: int | None = None,
+    tag: str | int | None = None,
+    tag_check: Literal["fail", "warn", "ignore"] = "fail",
+    frozen: bool = True,
+    background: bool = False,
+    timeout: float = 300.0,
+) -> Any:
+    """Adds a checkpoint to `dir`, and returns its path once it is complete and on disk.
+
+    All ranks call it, on storage that they share. If nothing is sharded, rank 0 may call it alone.
+
+    Args:
+        extra: JSON data, such as the position in the data set. Rank 0's comes back as `state.extra`.
+        keep: How many checkpoints `dir` keeps. Older ones are removed after the new one is complete.
+        tag: Its name, by default "step" and the step. It replaces an older checkpoint of the same name.
+        tag_check: What to do if ranks pass different tags. Unless that fails, rank 0's is used.
+        frozen: False leaves out the frozen leaves, as for an adapter. `load` then takes them from `like`.
+        background: Blocks only for a copy to host memory, and returns a handle with `done()` and `result()`.
+            An error is raised by `result()`, or else by the next `save` or `load`.
+        timeout: Seconds to wait for the other ranks to call `save`.
+
+    >>> state = fz.init(fz.adam(0.1), {"w": torch.ones(2)})
+    >>> fz.save("run", state, extra={"epoch": 3}, keep=2).name
+    'ckpt-000001-step0'
+    >>> fz.save("run", state, tag="best", background=True).result().name
+    'ckpt-000002-best'
+    """
+    store = store_of(state)
+    timeout = check_number("save", "timeout", timeout, open_low=True)
+
+    def prepare() -> tuple[_Request, Share]:
+        saves.wait()
+        if tag_check not in ("fail", "warn", "ignore"):
+            raise FzeroError(f"save: tag_check must be 'fail', 'warn' or 'ignore', not {tag_check!r}")
+        name = directory.check_tag(f"step{int(store.counters['step'])}" if tag is None else tag)
+        count = None if keep is None else check_count("save", "keep", keep)
+        request = _Request(formats.as_path("save", dir), name, count, tag_check, timeout)
+        return request, Share(store, _as_json(extra), frozen=frozen, snapshot=background)
+
+    if any(entry.divided for entry in store.entries.values()):
+        finish = _start_together(store, prepare, timeout)
+    elif store.team.rank == 0:
+        finish = _start_alone(store, prepare)
+    else:
+        finish = partial(_follow, store.team, _topic(store), prepare()[0])
+    return saves.Pending(finish) if background else finish()
+
+
+def _as_json(extra: Any) -> Any:
+    try:
+        return json.loads(json.dumps(extra))
+    except (TypeError, ValueError) as error:
+        raise FzeroError(f"save: extra must be JSON data ({error}); convert tensors with .tolist()") from None
+
+
+def _start_together(store: Store, prepare: Callable[[], tuple[_Request, Share]], timeout: float) -> Any:
+    team = store.team
+    try:
+        team.vote("save", timeout=timeout)
+    except FzeroError as error:
+        raise FzeroError(f"{error}. The state is sharded, so no rank can save it alone") from None
+    with team.together("save"):
+        request, share = prepare()
+    tags, calls = zip(*team.exchange((request.tag, store.history.calls)), strict=True)
+    if len(set(calls)) > 1:
+        raise FzeroError(
+            f"save: the ranks passed different states, after {list(calls)} steps; pass the same one"
+        )
+    _compare_tags(dict(enumerate(tags)), request.tag_check)
+    with team.together("save"):
+        made = directory.begin(request.root).name if team.rank == 0 else ""
+    staging = request.root / team.first(made)
+    if unseen := [rank for rank, seen in enumerate(team.exchange(_soon(staging.is_dir))) if not seen]:
+        directory.discard(staging)
+        raise _not_shared(unseen, request.root)
+    # The rest may run on another thread, beside the votes of steps, so it has a process group of its own.
+    return partial(_write, Team("saves"), share, staging, tags[0], request.keep)
+
+
+def _write(team: Team, share: Share, staging: Path, tag: str, keep: int | None) -> Path:
+    try:
+        with team.together("save"):
+            report = share.write(staging)
+        reports, name = team.exchange(report), ""
+        with team.together("save"):
+            if team.rank == 0:
+                manifest.write(staging, share.manifest(reports))
+                name = directory.commit(staging, tag).name
+                directory.prune(staging.parent, keep)
+    except BaseException:
+        if team.rank == 0:
+            directory.discard(staging)
+        raise
+    return staging.parent / team.first(name)
+
+
+def _topic(store: Store) -> str:
+    return f"save/{store.plan.digest}/{store.history.calls}"
+
+
+def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) -> Callable[[], Path]:
+    team, topic, ticket = store.team, _topic(store), uuid.uuid4().hex
+
+    def reporting(action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            team.post(topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
+            raise
+
+    request, share = reporting(prepare)
+    team.post(topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
+
+    def finish() -> Path:
+        path = _write(Team(None), share, directory.begin(request.root), request.tag, request.keep)
+        team.post(
+            topic, {"id": ticket, "name": path.name, "number": directory.saved(request.root)[-1].number}
+        )
+        return path
+
+    return partial(reporting, finish)
+
+
+def _follow(team: Team, topic: str, request: _Request) -> Path:
+    root = request.root
+    try:
+        post = _outcome(team, topic, request)
+    except RuntimeError:  # Without a launcher the posts live in rank 0, which may have saved and ended.
+        if found := formats.find(root, request.tag):
+            return found
+        raise
+    if "error" in post:
+        raise FzeroError(post["error"])
+    _compare_tags({0: post["tag"], team.rank: request.tag}, request.tag_check)
+    if not _soon(
+        lambda: root.is_dir() and any(old.number >= post["number"] for old in directory.saved(root))
+    ):
+        raise _not_shared([team.rank], root)
+    return root / post["name"]
+
+
+def _outcome(team: Team, topic: str, request: _Request) -> dict[str, Any]:
+    """Waits for rank 0's save of this state. Of several, it takes the one with the same directory and tag."""
+
+    def news() -> list[dict[str, Any]]:
+        merged: dict[str, dict[str, Any]] = {}
+        for post in team.posts(topic):
+            merged.setdefault(post["id"], {}).update(post)
+        return [post for ticket, post in merged.items() if ticket not in _followed]
+
+    def mine() -> list[dict[str, Any]]:
+        return [
+            post for post in news() if (post.get("root"), post.get("tag")) == (str(request.root), request.tag)
+        ]
+
+    def ended(posts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [post for post in posts if "name" in post or "error" in post]
+
+    if not _soon(news, request.timeout):
+        return {"error": f"rank 0 must call save too, but had not after {request.timeout:g} s"}
+    writing = groups.timeout().total_seconds()
+    _soon(lambda: ended(news()), writing)
+    ticket = (_soon(mine, min(_PATIENCE, request.timeout)) or news()[::-1])[0]["id"]
+    outcome = _soon(lambda: ended([post for post in news() if post["id"] == ticket]), writing)
+    _followed.add(ticket)
+    return outcome[0] if outcome else {"error": "rank 0 did not finish saving within FZERO_TIMEOUT"}
+
+
+def _soon(probe: Callable[[], Any], seconds: float | None = None) -> Any:
+    """The first true result of `probe`, or its last one when time is up."""
+    started = time.monotonic()
+    while not (result := probe()) and (waited := time.monotonic() - started) < (seconds or _PATIENCE):
+        time.sleep(min(0.001 + waited / 20, 0.2))
+    return result
+
+
+def _compare_tags(tags: dict[int, str], tag_check: str) -> None:
+    if tag_check == "ignore" or not (others := [rank for rank, tag in tags.items() if tag != tags[0]]):
+        return
+    message = f"save: rank 0 has the tag {tags[0]!r}, but rank {others[0]} has {tags[others[0]]!r}"
+    if tag_check == "fail":
+        raise FzeroError(f"{message}; pass the same tag, or tag_check='ignore' to use rank 0's")
+    warnings.warn(f"{message}; rank 0's is used", stacklevel=4)
+
+
+def _not_shared(ranks: list[int], root: Path) -> FzeroError:
+    return FzeroError(
+        f"save needs shared storage, but what rank 0 writes does not show on the ranks {ranks} (here the "
+        f"directory is {root}); pass all ranks one directory on a file system that every node mounts"
+    )
