@@ -17,6 +17,11 @@ from fzero.demo.gpt import GPT
 
 ADAMW = {"lr": 1e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.1}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+# The fastest of those tried on two CPU ranks, like the builders' defaults. None has been tuned on a GPU.
+DEEPSPEED_ON_GLOO = {
+    2: {"contiguous_gradients": False},
+    3: {"overlap_comm": False, "reduce_scatter": False, "sub_group_size": 4_000_000},
+}
 
 
 @dataclass(frozen=True)
@@ -142,7 +147,7 @@ def ddp(model, work, stage, *, bucket_mb=25, keep_grads=False, compress=True, bu
     return torch_step(wrapped, optimizer, work, keep_grads=keep_grads, autocast=autocast, scope=scope)
 
 
-def fsdp2(model, work, stage, *, prefetch=1, blocks=1, no_sync=True):
+def fsdp2(model, work, stage, *, prefetch=4, blocks=1, no_sync=True):
     """`blocks` blocks to a unit. At stage 2 the parameters stay gathered from forward to backward."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -170,12 +175,16 @@ def fsdp2(model, work, stage, *, prefetch=1, blocks=1, no_sync=True):
     return torch_step(model, torch.optim.AdamW(model.parameters(), fused=True, **ADAMW), work, scope=scope)
 
 
-def deepspeed(model, work, stage, *, bucket=5e6, own_adam=False, **zero):
+def deepspeed(model, work, stage, *, bucket=None, own_adam=False, **zero):
     """`own_adam` takes DeepSpeed's FusedAdam for torch's. Other settings go under "zero_optimization"."""
     import deepspeed
 
     buckets = ("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size")
-    tuned = {"stage": stage, "overlap_comm": next(model.parameters()).is_cuda}
+    tuned = {"stage": stage, "overlap_comm": True}
+    if next(model.parameters()).is_cuda:
+        bucket = bucket or 5e7
+    else:
+        bucket, tuned = bucket or 5e6, tuned | DEEPSPEED_ON_GLOO.get(stage, {})
     config = {
         "train_micro_batch_size_per_gpu": work.tokens // work.length,
         "gradient_accumulation_steps": work.accumulate,
@@ -218,7 +227,14 @@ class Contender:
         return importlib.util.find_spec(self.needs) is None
 
 
-LEAN_DEEPSPEED = {"bucket": 2e6, "stage3_max_reuse_distance": 0}
+LEAN_DEEPSPEED = {
+    "bucket": 2e6,
+    "overlap_comm": False,
+    "contiguous_gradients": True,
+    "reduce_scatter": True,
+    "sub_group_size": 2_000_000,
+    "stage3_max_reuse_distance": 0,
+}
 CONTENDERS = {
     each.name: each
     for each in (
