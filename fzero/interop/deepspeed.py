@@ -29,7 +29,7 @@ _WIRING = {
     "monitor": "the logging keys take effect once you wrap the step: step = config.monitor.watch(step)",
     "save_options": "the checkpoint keys take effect in fz.save(dir, state, **config.save_options)",
     "layer_drop": "progressive_layer_drop takes effect once the model calls config.layer_drop.gate",
-    "eigenvalue": "eigenvalue takes effect once you call config.eigenvalue",
+    "eigenvalue": "eigenvalue takes effect once you call config.eigenvalue(loss_fn, state, batch)",
     "sparse_attention": "sparse_attention takes effect once the model calls config.sparse_attention(q, k, v)",
 }
 

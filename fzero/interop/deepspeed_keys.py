@@ -176,7 +176,7 @@ _PRECISION = (
         honoured("min_loss_scale", NUMBER, 0.0, "the floor of the scale", when="with a dynamic scale"),
         honoured("max_loss_scale", _SCALE, 2.0**24, "the cap of the scale", when="with a dynamic scale"),
         honoured("master_weights", FLAG, None, "fp32 masters; by default only for O2", when="for O2 and O3"),
-        inert("keep_batchnorm_fp32", FLAG, "running statistics always keep their dtype"),
+        inert("keep_batchnorm_fp32", FLAG, "BatchNorm layers always stay in fp32"),
         inert("verbosity", SIZE, "metrics.loss_scale and metrics.skipped report on the scale"),
     ),
     block(
@@ -200,7 +200,7 @@ def _offload(name: str, text: str, when: str, *keys: Key | tuple[Key, ...]) -> K
         honoured("device", choice("none", "cpu", "nvme"), "none", text, when=when),
         honoured("nvme_path", TEXT, None, "the folder of `fz.Disk`", when=_NVME),
         honoured("pin_memory", FLAG, True, "`fz.Host(pin=)`", when="with device cpu"),
-        honoured("buffer_count", SIZE, None, "staging buffers", when=_NVME),
+        honoured("buffer_count", count(0, 1024), None, "staging buffers", when=_NVME),
         *keys,
         switch="device",
     )

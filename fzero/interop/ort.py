@@ -1,9 +1,7 @@
 """`from_ort`: the chain of an ORTTrainer's options and optimizer config."""
 
-import enum
 import glob
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from fzero.interop.kinds import BadValue
 from fzero.interop.ort_keys import GROUP_KEYS, ORT
 from fzero.interop.reading import Source, read, show
 from fzero.interop.settings import Settings
+from fzero.interop.table import leaves
 from fzero.layout.spec import zero
 from fzero.transforms.optimizers import adamw, lamb, sgd
 from fzero.transforms.precision import DynamicScale, mixed_precision
@@ -45,9 +44,9 @@ def from_ort(options: Source, optimizer: Any = None, *, micro_batch_size: int | 
 def draft(source: Any, given: Any, micro: int | None, world_size: int | None) -> Draft:
     config, label = read(getattr(source, "_validated_opts", source), "from_ort")
     if isinstance(block := config.get("mixed_precision"), dict) and "loss_scaler" in block:
-        block["loss_scaler"] = _attributes(block["loss_scaler"])
+        block["loss_scaler"] = _attributes(block["loss_scaler"], _SCALER, "automatic_update")
     if given is not None and not isinstance(given, Transform):
-        config["optimizer"] = read({"optimizer": _attributes(given)}, label)[0]["optimizer"]
+        config |= read({"optimizer": _attributes(given, "optimizer.", "name")}, label)[0]
     s = Settings(ORT, config, label)
     world = _check_ranks(s, world_size)
     steps, stage = s["batch.gradient_accumulation_steps"], s["distributed.deepspeed_zero_optimization.stage"]
@@ -71,13 +70,12 @@ def draft(source: Any, given: Any, micro: int | None, world_size: int | None) ->
     return Draft(s, parts, micro, steps, world)
 
 
-def _attributes(value: Any) -> Any:
-    """The settings of one of ONNX Runtime's objects, as a dict. Anything else stays as it is."""
-    if isinstance(value, Mapping) or not hasattr(value, "__dict__") or callable(value):
+def _attributes(value: Any, block: str, mark: str) -> Any:
+    """One of ONNX Runtime's objects, known by the attribute `mark`, as a block of keys."""
+    if not hasattr(value, mark):
         return value
-    found = {name: item for name, item in vars(value).items() if not name.startswith("_")}
-    found.pop("defaults", None)  # An optimizer config holds its hyperparameters a second time here.
-    return {name: item.value if isinstance(item, enum.Enum) else item for name, item in found.items()}
+    names = (key.name for path, key in leaves(ORT) if path.startswith(block))
+    return {name: getattr(value, name) for name in names if hasattr(value, name)}
 
 
 def _check_ranks(s: Settings, world_size: int | None) -> int:
@@ -125,18 +123,27 @@ def _optimizer(s: Settings) -> Call:
         s.notes.append("no optimizer is named, so it is ONNX Runtime's Adam; optimizer= chooses another")
     rules: dict[str, Call] = {}
     for index, group in enumerate(s["optimizer.params"] or ()):
-        where = f"optimizer.params[{index}]"
-        own = {}
-        for name, raw in group.items():
-            if (key := GROUP_KEYS.get(name)) is None:
-                s.fail(f"{where} cannot set {show(name)}; a group takes {', '.join(GROUP_KEYS)}")
-            try:
-                own[key.name] = key.kind(raw)
-            except BadValue as error:
-                s.fail(f"{where}.{name} {error}")
-        for name in own.get("params") or s.fail(f"{where}.params is missing; list the group's weights there"):
+        own = _group(s, group, f"optimizer.params[{index}]")
+        for name in own["params"]:
             rules.setdefault(glob.escape(name), _rule(s, own))
     return Call(partition, rules | {"*": _rule(s, {})}) if rules else _rule(s, {})
+
+
+def _group(s: Settings, group: dict[str, Any], where: str) -> dict[str, Any]:
+    own = {}
+    for name, raw in group.items():
+        # A config object copies its shared values into each group, those that no group may change too.
+        if name in ("lr", "max_norm_clip") and raw == s[f"optimizer.{name}"]:
+            continue
+        if (key := GROUP_KEYS.get(name)) is None:
+            s.fail(f"{where} cannot set {show(name)}; a group takes {', '.join(GROUP_KEYS)}")
+        try:
+            own[key.name] = key.kind(raw)
+        except BadValue as error:
+            s.fail(f"{where}.{name} {error}")
+    if "params" not in own:
+        s.fail(f"{where}.params is missing; list the group's weights there")
+    return own
 
 
 def _rule(s: Settings, own: dict[str, Any]) -> Call:

@@ -93,7 +93,8 @@ def markdown(table: Key, level: int = 3, path: str = "") -> str:
 def _row(key: Key) -> str:
     names = ", ".join(f"`{name}`" for name in (key.name, *key.aliases))
     default = "" if key.default is None else f"`{_as_in_a_file(key.default)}`"
-    text = key.text[0].upper() + key.text[1:] + "."
+    named = key.text.startswith(("fz", "fp", "bf", "torch", "metrics"))
+    text = (key.text if named else key.text[0].upper() + key.text[1:]) + "."
     text += f" Only {key.when}." if key.when else ""
     text += f' `"auto"` is `auto["{key.auto}"]`.' if key.auto else ""
     return f"| {names} | {key.kind.name} | {default} | {key.effect.value} | {text} |"

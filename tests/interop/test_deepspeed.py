@@ -311,6 +311,12 @@ def test_a_frozen_model_needs_no_optimizer_values():
     assert fz.evaluate(lambda params: params["w"].sum().item(), state) == 6
 
 
+def test_a_chain_with_no_optimizer_takes_one_later():
+    tx = fz.chain(read({"gradient_clipping": 0.5}).tx, fz.sgd(1.0))
+    state, _ = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(())}), {"w": torch.tensor(9.0)})
+    assert state.params["w"].item() == pytest.approx(-0.5)
+
+
 def test_an_argument_that_the_config_overrides_gets_a_note():
     config = read(
         {"optimizer": {"type": "SGD", "params": {"lr": 0.5}}}, auto={"lr": 0.1}, optimizer=fz.adam()

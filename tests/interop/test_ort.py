@@ -48,15 +48,22 @@ def test_each_option_reaches_the_chain():
 
 
 def test_objects_of_onnx_runtime_are_read_by_their_attributes():
+    class Scaler:
+        automatic_update = False
+        loss_scale = property(lambda _: 64.0)
+
     mode = enum.IntEnum("DecayMode", {"BEFORE": 0, "AFTER": 1}).AFTER
-    scaler = SimpleNamespace(automatic_update=False, loss_scale=64.0, _stable_steps_count=0)
-    options = SimpleNamespace(_validated_opts={"mixed_precision": {"enabled": True, "loss_scaler": scaler}})
-    adam = SimpleNamespace(
-        name="AdamOptimizer", lr=0.1, params=[], defaults={}, weight_decay_mode=mode, max_norm_clip=3
-    )
+    shared = {"lr": 0.1, "weight_decay_mode": mode, "max_norm_clip": 3}
+    group = shared | {"params": ["bias"], "lambda": 0.0}
+    adam = SimpleNamespace(name="AdamOptimizer", params=[group], defaults=shared, lambda_coef=0.5, **shared)
+    options = SimpleNamespace(_validated_opts={"mixed_precision": {"enabled": True, "loss_scaler": Scaler()}})
     config = fz.from_ort(options, adam)
-    rule = fz.adamw(0.1, weight_decay=0, bias_correction="lr", decay_after=True)
-    assert_chain(config, fz.mixed_precision(torch.float16, loss_scale=64), fz.clip(3, eps=0), rule, PLAIN)
+    rules = {
+        pattern: fz.adamw(0.1, weight_decay=decay, bias_correction="lr", decay_after=True)
+        for pattern, decay in (("bias", 0.0), ("*", 0.5))
+    }
+    fp16 = fz.mixed_precision(torch.float16, loss_scale=64)
+    assert_chain(config, fp16, fz.clip(3, eps=0), fz.partition(rules), PLAIN)
     assert config.notes == ()
 
 

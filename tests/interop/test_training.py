@@ -66,6 +66,17 @@ def test_a_whole_config_trains_as_torch_does_and_logs_it(ranks, tmp_path, stage)
     assert list(map(float, logged)) == pytest.approx(losses, rel=1e-5)
 
 
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_amp_trains_a_model_with_batch_norm(level):
+    model = torch.nn.Sequential(ref.mlp(), torch.nn.BatchNorm1d(5))
+    amp = {"enabled": True, "opt_level": level, "max_loss_scale": 128}
+    tx = fz.from_deepspeed({"train_batch_size": 24, "amp": amp}, optimizer=fz.sgd(0.1)).tx
+    batches = [ref.rows(step) for step in range(3)]
+    state, _ = ref.train(tx, model, ref.mse, batches)
+    expected, _ = ref.train_reference(model, lambda m: torch.optim.SGD(m.parameters(), 0.1), ref.mse, batches)
+    ref.assert_same_weights(state, expected, tolerance=1e-3)  # fp16 has 11 bits
+
+
 def run_lamb(correct):
     params = {"lr": 0.01, "weight_decay": 0.01, "max_coeff": 0.3, "bias_correction": correct}
     settings = {
@@ -96,6 +107,40 @@ def run_lamb(correct):
 @pytest.mark.parametrize("bias_correction", [True, False])
 def test_lamb_follows_deepspeeds_formula_and_does_not_clip(ranks, bias_correction):
     ranks(2, run_lamb, bias_correction)
+
+
+def run_layer_drop(stage):
+    config = fz.from_deepspeed(
+        {
+            "train_batch_size": 12,
+            "optimizer": {"type": "SGD", "params": {"lr": 0.5}},
+            "progressive_layer_drop": {"enabled": True, "theta": 0.2, "gamma": 1},
+            "eigenvalue": {"enabled": True, "layer_name": "blocks", "max_iter": 3},
+            "zero_optimization": {"stage": stage, "param_persistence_threshold": 0, "reduce_bucket_size": 64},
+        }
+    )
+    gates = []
+
+    def loss_fn(params, batch, step):
+        x = batch["x"]
+        for index, weight in enumerate(params["blocks"]):
+            gates.append(config.layer_drop.gate(step, index, 4))
+            x = x + gates[-1] * torch.tanh(x @ weight) if gates[-1] else x
+        return x.square().mean()
+
+    weights = torch.randn(4, 7, 7, generator=torch.Generator().manual_seed(0)) / 10
+    state = fz.init(config.tx, {"blocks": [w.clone() for w in weights]}, device="cpu")
+    step = fz.make_step(config.tx, loss_fn)
+    for index in range(6):
+        state, _ = step(state, ref.mine(ref.rows(index, count=12)), state.calls)
+    taken = list(gates)
+    return taken, fz.full_params(state), config.eigenvalue(loss_fn, state, ref.mine(ref.rows(0)), None)
+
+
+def test_layer_drop_and_eigenvalues_do_not_depend_on_the_stage(ranks):
+    plain, sharded = (ranks(2, run_layer_drop, stage) for stage in (0, 3))
+    assert 0.0 in plain[0][0] and plain[0][0] != plain[1][0] and len(plain[0][2]) == 4
+    torch.testing.assert_close(sharded, plain, rtol=1e-5, atol=1e-6)
 
 
 def run_sparse(sparse):
