@@ -39,9 +39,12 @@ def _done() -> None:
 
 
 class Group:
-    """Some ranks, in ascending order. Without a process group it is this rank alone."""
+    """Some ranks, in ascending order. Without a process group it is this rank alone.
 
-    def __init__(self, process_group: Any = None, backend: str | None = None) -> None:
+    `twin` is a second process group of the same ranks.
+    """
+
+    def __init__(self, process_group: Any = None, backend: str | None = None, twin: Any = None) -> None:
         self._group = process_group
         self.alone = process_group is None
         self.rank: int = 0 if self.alone else process_group.rank()
@@ -49,6 +52,8 @@ class Group:
         # gloo's own all-gather and reduce-scatter take four times as long as sends between pairs.
         gloo = not self.alone and (backend or dist.get_backend(process_group)) == "gloo"
         self._pairwise = gloo and not native_forced()
+        # gloo locks a connection while it writes, and spins meanwhile to read. So each direction has its own.
+        self._lanes = (process_group, twin or process_group)
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
         if self.alone:
@@ -137,8 +142,9 @@ class Group:
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> list[Any]:
         peers = self._peers()
-        works = [self._group.recv([part], peer, 0) for part, peer in zip(received, peers, strict=True)]
-        return works + [self._group.send([part], peer, 0) for part, peer in zip(sent, peers, strict=True)]
+        inward, outward = zip(received, peers, strict=True), zip(sent, peers, strict=True)
+        works = [self._lanes[peer < self.rank].recv([part], peer, 0) for part, peer in inward]
+        return works + [self._lanes[peer > self.rank].send([part], peer, 0) for part, peer in outward]
 
     def _count(self, collective: str, tensor: Tensor, sent: int | None = None) -> None:
         traffic.collectives += 1

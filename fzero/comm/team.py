@@ -47,13 +47,11 @@ class Team:
     def split(self, mesh: Mesh, axis: str | None, device: torch.device) -> tuple[Group, Group]:
         """The ranks that share one sharded copy with this one, and those that hold the same shard."""
         rows = mesh.rows(axis)
-        across, down = (
-            Group()
-            if self.alone or (lines.shape[1] == 1 and (self.size > 1 or lines is not rows))
-            else Group(groups.process_group(lines.tolist(), device, "tensors"))
-            for lines in (rows, rows.T)
-        )
-        return across, down
+        if self.alone:
+            return Group(), Group()
+        # A job of one rank gets here only if it asked for real collectives.
+        across = _group(rows.tolist(), device) if rows.shape[1] > 1 or self.size == 1 else Group()
+        return across, _group(rows.T.tolist(), device) if len(rows) > 1 else Group()
 
     def vote(
         self, call: str, *values: int, error: Exception | None = None, timeout: float | None = None
@@ -146,6 +144,11 @@ class Team:
         )
         shared.rank = culprit
         return shared
+
+
+def _group(rows: list[list[int]], device: torch.device) -> Group:
+    twin = groups.process_group(rows, device, "twin") if device.type == "cpu" else None
+    return Group(groups.process_group(rows, device, "tensors"), twin=twin)
 
 
 def _also(module: str, name: str, message: str) -> RankError | None:

@@ -164,7 +164,10 @@ def value_and_grad(tx: Chains, loss_fn: Callable[..., Any]) -> Callable[..., tup
 
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         stores, outcomes = chains.backward("value_and_grad", loss_fn, state, batch, args, copy=False)
-        grads = [_read_gradients(store, outcome) for store, outcome in zip(stores, outcomes, strict=True)]
+        grads = []
+        for store, outcome in zip(stores, outcomes, strict=True):
+            with store.reading("value_and_grad"):
+                grads.append(_read_gradients(store, outcome))
         return chains.pack(report(stores, outcomes)), chains.pack(grads)
 
     return run

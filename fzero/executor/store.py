@@ -1,6 +1,7 @@
 """The memory behind a train state. A step changes it in place, and hands it on to the next state."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -86,6 +87,10 @@ class Store:
 
     def has_master(self, unit: Unit) -> bool:
         return (unit.index, "master") in self.slabs
+
+    def reading(self, call: str) -> AbstractContextManager[None]:
+        """A block that uses the slabs. A disk can fail on one rank alone, and the others must hear of it."""
+        return self.team.together(call) if self.plan.offloads else nullcontext()
 
     def blank(self) -> "Store":
         """A store of the same layout, to be filled through its entries."""
