@@ -73,7 +73,7 @@ def init(
         store = Store(site, History(seed))
     with torch.no_grad():
         errors: list[Exception] = []
-        for unit in plan.units:
+        for unit in plan.units if chosen.type != "meta" else ():  # a dry run has no values
             _fill(store, unit, sources, errors)
             for segment in unit.segments if donate and not errors else ():
                 tensors[segment.leaf.path].data = tensors[segment.leaf.path].new_empty(0)
@@ -119,7 +119,7 @@ class _Sources:
 
     def choose(self, leaves: tuple[Leaf, ...], strict: bool) -> None:
         if weights := self._weights:
-            self._stored = {leaf.path: name for leaf in leaves if (name := weights.name_of(leaf))}
+            self._stored = weights.match(leaves)
             missing = [leaf.path for leaf in leaves if leaf.persistent and leaf.path not in self._stored]
             if missing and (strict or not self._stored):
                 raise FzeroError(
@@ -148,7 +148,7 @@ class _Sources:
         blank = math.nan if floats else None if leaf.dtype == torch.bool else torch.iinfo(leaf.dtype).max
         blanked = tensor = torch.full(leaf.shape, blank or 0, dtype=leaf.dtype, device=HOST)
         origin = origins.get(self.tensors[leaf.path])
-        with seeded(HOST, (self._seed, leaf.path)), HOST:
+        with seeded(HOST, (self._seed, leaf.path)), HOST, _naming(leaf):
             made = self._initializer(leaf.path, tensor) if self._initializer else None
             tensor = made if isinstance(made, Tensor) else tensor
             if origin is not None and tensor is blanked and _is_blank(tensor, blank):
@@ -168,7 +168,20 @@ class _Sources:
 def _is_blank(tensor: Tensor, blank: float | None) -> bool:
     if blank is None:
         return tensor._version == 0
-    return bool(tensor.isnan().any() if math.isnan(blank) else tensor.numel() and tensor.eq(blank).all())
+    if not tensor.numel():
+        return False
+    # The least value is NaN if any is, and finding it takes no second tensor.
+    least = (tensor.real if tensor.is_complex() else tensor).min()
+    return bool(least.isnan() if math.isnan(blank) else least == blank)
+
+
+@contextmanager
+def _naming(leaf: Leaf) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"fzero: this was in making {leaf.path!r}, with the other leaves on the meta device")
+        raise
 
 
 @contextmanager

@@ -4,6 +4,7 @@ They are ordinary autograd leaves. Views and casts of one stay lazy; any other o
 values. Autograd saves the lazy tensor, so backward and recomputation gather again by themselves.
 """
 
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -64,22 +65,7 @@ class Lazy(Lent):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        # Under inference mode, composite operations such as `to` and `reshape` arrive whole.
-        if (
-            torch.is_inference_mode_enabled()
-            and (result := func.decompose(*args, **kwargs)) is not NotImplemented
-        ):
-            return result
-        first = args[0] if args else None
-        if isinstance(first, Lazy):
-            if func.is_view and func not in _EAGER_VIEWS:
-                return _view(func, first, args[1:], kwargs)
-            if func is aten._to_copy.default and _only_casts(first, kwargs):
-                meta = _meta_like(first.meta, kwargs["dtype"])
-                cast = _Cast(first.source.fetch, meta)
-                return Lazy(Source(first.source.path, first.source.unit, cast, cast), meta, first.device)
-        return _run(func, args, kwargs)
+        return _dispatch(func, args, kwargs or {})
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<sharded {self.path!r}, shape {tuple(self.shape)}, {self.dtype}>"
@@ -110,6 +96,32 @@ class Lazy(Lent):
 
     def _alias(self) -> Tensor:
         return self.detach()
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
+    hidden = torch._disable_dynamo(function)
+    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+
+
+@untraced
+def _dispatch(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # Under inference mode, composite operations such as `to` and `reshape` arrive whole.
+    if (
+        torch.is_inference_mode_enabled()
+        and (result := func.decompose(*args, **kwargs)) is not NotImplemented
+    ):
+        return result
+    first = args[0] if args else None
+    if isinstance(first, Lazy):
+        if func.is_view and func not in _EAGER_VIEWS:
+            return _view(func, first, args[1:], kwargs)
+        # A cast may be written to later, so a copy of one cannot wait.
+        if func is aten._to_copy.default and first.source.cast is None and _only_casts(first, kwargs):
+            meta = _meta_like(first.meta, kwargs["dtype"])
+            cast = _Cast(first.source.fetch, meta)
+            return Lazy(Source(first.source.path, first.source.unit, cast, cast), meta, first.device)
+    return _run(func, args, kwargs)
 
 
 # These set a flag on the view that a wrapper cannot carry.
@@ -178,29 +190,36 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     for index, name in _written(func):
         for lazy in _lazies([args[index] if index < len(args) else kwargs.get(name)]):
             lazy.check_writable()
+            if torch.Tag.inplace_view in func.tags:
+                raise FzeroError(
+                    f"a cast of the sharded {lazy.path!r} cannot change its shape in place; use the form of "
+                    f"{func.__name__.partition('.')[0]} without the underscore, or fz.materialize it first"
+                )
     lazies = list(_lazies((*args, *kwargs.values())))
     needed = {lazy.source.unit for lazy in lazies}
     real = {id(lazy): lazy.source.fetch(needed) for lazy in lazies}
 
-    def unwrap(value: Any) -> Any:
-        return (
-            [unwrap(each) for each in value]
-            if isinstance(value, list | tuple)
-            else real.get(id(value), value)
-        )
+    result = func(*_unwrap(args, real), **{name: _unwrap(value, real) for name, value in kwargs.items()})
+    return _own(result, lazies, real, bool(_written(func)))
 
-    def own(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return type(value)([own(each) for each in value])
-        for lazy in lazies if isinstance(value, Tensor) else ():
-            if value is real[id(lazy)] and _written(func):
-                return lazy
-            # A few operations return a view without saying so, and the gathered memory will be reused.
-            if shares_memory(value, real[id(lazy)]):
-                return value.clone()
-        return value
 
-    return own(func(*unwrap(args), **{name: unwrap(value) for name, value in kwargs.items()}))
+# These two are not closures: a recursive one is a cycle, and would keep the gathered values alive.
+def _unwrap(value: Any, real: dict[int, Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrap(each, real) for each in value]
+    return real.get(id(value), value)
+
+
+def _own(value: Any, lazies: list[Lazy], real: dict[int, Tensor], writes: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return type(value)([_own(each, lazies, real, writes) for each in value])
+    for lazy in lazies if isinstance(value, Tensor) else ():
+        if writes and value is real[id(lazy)]:
+            return lazy
+        # A few operations return a view without saying so, and the gathered memory will be reused.
+        if shares_memory(value, real[id(lazy)]):
+            return value.clone()
+    return value
 
 
 def materialize(tree: Any) -> Any:
@@ -221,6 +240,11 @@ def materialize(tree: Any) -> Any:
 def materialized(lazies: list[Lazy]) -> Iterator[list[Tensor]]:
     """Like `materialize`, but autograd saves the lazy tensors in place of the copies, which frees them."""
     copies = [lazy.clone() for lazy in lazies]
+    # An activation checkpoint has hooks of its own, and frees the copies anyway. torch.func allows none.
+    hooks: Any = torch._C._autograd
+    if not hooks._saved_tensors_hooks_is_enabled() or hooks._top_saved_tensors_default_hooks(False):
+        yield copies
+        return
     by_memory = {copy.data_ptr(): lazy for lazy, copy in zip(lazies, copies, strict=True) if copy.numel()}
 
     def pack(tensor: Tensor) -> Any:
@@ -233,8 +257,5 @@ def materialized(lazies: list[Lazy]) -> Iterator[list[Tensor]]:
     def unpack(saved: Any) -> Tensor:
         return saved if isinstance(saved, Tensor) else saved[0].detach().clone().as_strided(*saved[1:])
 
-    # An activation checkpoint has hooks of its own, and frees the copies anyway.
-    hooks: Any = torch._C._autograd
-    free = hooks._saved_tensors_hooks_is_enabled() and hooks._top_saved_tensors_default_hooks(False) is None
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack) if free else nullcontext():
+    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
         yield copies

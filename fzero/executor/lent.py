@@ -1,11 +1,12 @@
 """The tensors that a state lends to a caller's function. They refuse writes, and die with the call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from fzero.errors import FzeroError
 
@@ -51,8 +52,11 @@ class Lent(Tensor):
         raise written_error(self.path)
 
     def _alias(self) -> Tensor:
-        return Lent.of(self, self.path)
+        # Compiled code takes a subclass only as a Parameter whose `.data` is plain. A write to that is still
+        # found, by its version.
+        return self.detach() if is_in_torch_dispatch_mode() else Lent.of(self, self.path)
 
+    _is_param = property(lambda self: self.role is not None)  # what isinstance(x, nn.Parameter) reads
     data = property(lambda self: self._alias(), lambda self, value: Lent.check_writable(self))  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: Any) -> Tensor:
@@ -91,3 +95,10 @@ class Expired(Tensor):
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"<expired {self.path!r}>"
+
+
+def let_go(tensors: Iterable[Tensor]) -> None:
+    """Parts expired tensors from the state's memory, which they would keep alive."""
+    with torch._C.DisableTorchFunctionSubclass():
+        for tensor in (each for each in tensors if isinstance(each, Expired)):
+            tensor.data = tensor.new_empty(0)

@@ -1,5 +1,6 @@
 """Turns an `nn.Module` into a dict of tensors and a pure function."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
@@ -9,12 +10,13 @@ from typing import Any
 import optree
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from fzero.errors import FzeroError
 from fzero.executor.call import running
-from fzero.executor.lazy import Lazy, materialized
-from fzero.executor.lent import Lent, Role
-from fzero.executor.skeleton import initializer, is_compiled, rewire, tensor_tables
+from fzero.executor.lazy import Lazy, materialized, untraced
+from fzero.executor.lent import Lent, Role, let_go
+from fzero.executor.skeleton import Skeleton, initializer, is_compiled
 from fzero.layout.tree import Buffer, Frozen, Origin, as_patterns, no_match, origins
 
 
@@ -27,8 +29,8 @@ def from_module(
     buffers are `Buffer`s. The module may be on the meta device: `init` then makes or loads the values.
 
     `apply` runs in training mode in a step, and in eval mode in `evaluate` and on read-only states, unless
-    `training` fixes the mode. Submodules that match `materialize`, and compiled ones, get weights with real
-    memory while they run.
+    `training` fixes the mode. Submodules that match `materialize`, compiled ones and RNNs get weights with
+    real memory while they run.
 
     >>> params, apply = fz.from_module(torch.nn.Linear(3, 2))
     >>> list(params), apply(params, torch.ones(5, 3)).shape
@@ -40,7 +42,7 @@ def from_module(
         )
     names: dict[int, list[str]] = defaultdict(list)
     params: dict[str, Any] = {}
-    found: dict[str, tuple[Tensor, bool]] = {}
+    found: dict[str, tuple[Tensor, nn.Module]] = {}
     for prefix, each in module.named_modules(remove_duplicate=False):
         for attribute, tensor in (*each._parameters.items(), *each._buffers.items()):
             name = f"{prefix}.{attribute}".lstrip(".")
@@ -50,20 +52,17 @@ def from_module(
                 raise FzeroError(f"{name!r} has no shape yet; run the module once before from_module")
             names[id(tensor)].append(name)
             if len(names[id(tensor)]) == 1:
-                found[name] = (tensor, isinstance(each, nn.Embedding | nn.EmbeddingBag))
+                found[name] = (tensor, each)
                 if attribute in each._buffers:
                     params[name] = Buffer(tensor, attribute not in each._non_persistent_buffers_set)
                 else:
                     params[name] = tensor if tensor.requires_grad else Frozen(tensor)
     apply = Apply(module, {name: tensor for name, (tensor, _) in found.items()}, training, materialize)
-    scratch = cache(partial(rewire_fresh, apply._skeleton))
-    for name, (tensor, embedding) in found.items():
-        origins[tensor] = Origin(name, tuple(names[id(tensor)][1:]), embedding, initializer(scratch, name))
+    scratch = cache(lambda: apply._skeleton.copy(list(apply._metas.values()))[0])
+    for name, (tensor, layer) in found.items():
+        aliases, embedding = tuple(names[id(tensor)][1:]), isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        origins[tensor] = Origin(name, aliases, embedding, initializer(scratch, name), _is_mixed(layer))
     return params, apply
-
-
-def rewire_fresh(module: nn.Module) -> nn.Module:
-    return rewire(module, {})
 
 
 class Apply:
@@ -74,32 +73,31 @@ class Apply:
     ) -> None:
         # On the meta device, a weight that binding has missed fails loudly.
         self._metas = {name: _meta(tensor) for name, tensor in tensors.items()}
-        self._skeleton = rewire({0: module}, {id(tensors[name]): meta for name, meta in self._metas.items()})[
-            0
-        ]
-        self._training = training
-        modules = dict(self._skeleton.named_modules())
-        self._modules = list(modules.values())
+        metas = list(self._metas.values())
+        bare = Skeleton(module, list(tensors.values())).copy(metas)[0]
+        modules = dict(bare.named_modules())
+        self._skeleton, self._training, self._modules = (
+            Skeleton(bare, metas),
+            training,
+            list(modules.values()),
+        )
         # A part that was put in eval mode within a training model, such as a frozen norm, stays in it.
         self._follow_mode = [each for each in self._modules if each.training or not module.training]
-        self._blocks = [each for each in self._modules if is_compiled(each)]
+        self._blocks = [each for each in self._modules if is_compiled(each) or isinstance(each, nn.RNNBase)]
         for pattern in as_patterns("from_module(materialize=...)", materialize):
             if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
                 raise no_match("from_module(materialize=...)", pattern, list(modules))
             self._blocks += [each for each in matched if each not in self._blocks]
-        self._layers = [each for each in self._modules if each._parameters and not each._modules]
+        self._layers = [m for m in self._modules if m._parameters and not m._modules and not _is_mixed(m)]
         self._with_buffers = [each for each in self._modules if each._buffers]
+        # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
+        trial = [weakref.ref(each) for each in self._skeleton.copy(metas)[0].modules()]
+        self._cyclic = bool(self._blocks) or any(each() is not None for each in trial)
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        tensors = self._tensors(params)
-        role = _role(tensors)
-        bindings = running[-1].bindings if running else {}
-        ids = tuple(map(id, tensors))
-        if bindings.get(self, (None,))[0] != ids:
-            bindings[self] = (ids, *self._bind(tensors, role, None))
-        _, module, buffers = bindings[self]
-        if role is not None and role.input_dtype is not None:
-            args, kwargs = _cast((args, kwargs), role.input_dtype)
+        module, buffers, dtype = self._binding(params)
+        if dtype is not None:
+            args, kwargs = _cast((args, kwargs), dtype)
         result = module(*args, **kwargs)
         for table, name, lent in buffers:
             # `self.buffer = ...` in a forward is an update too, as long as the shape stays.
@@ -112,6 +110,16 @@ class Apply:
         """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
         tensors = self._tensors(params)
         return self._bind(tensors, _role(tensors), training)[0]
+
+    @untraced  # or a compiled loss would be compiled again for each step's new tensors
+    def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, list[Any], torch.dtype | None]:
+        """The bound module, the places of its buffers and the dtype of its inputs. A call binds once."""
+        tensors = self._tensors(params)
+        bindings, ids = running[-1].bindings if running else {}, tuple(map(id, tensors))
+        if bindings.get(self, (None,))[0] != ids:
+            role = _role(tensors)
+            bindings[self] = (ids, (*self._bind(tensors, role, None), role and role.input_dtype))
+        return bindings[self][1]
 
     def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
         if not isinstance(params, Mapping):
@@ -129,35 +137,37 @@ class Apply:
     def _bind(
         self, tensors: list[Tensor], role: Role | None, training: bool | None
     ) -> tuple[nn.Module, list[Any]]:
-        memo: dict[int, Any] = {
-            id(meta): tensor for meta, tensor in zip(self._metas.values(), tensors, strict=True)
-        }
-        bound = rewire(self._skeleton, memo)
-        training = next(
-            (
-                mode
-                for mode in (training, self._training, None if role is None else role.training)
-                if mode is not None
-            ),
-            None,
-        )
-        if training is not None:
+        bound, memo = self._skeleton.copy(tensors)
+        modes = (training, self._training, role and role.training)
+        if (training := next((mode for mode in modes if mode is not None), None)) is not None:
             for each in self._follow_mode if training else self._modules:
                 if each.training != training:
-                    memo[id(each)].training = training
+                    object.__setattr__(memo[id(each)], "training", training)
         if role is not None and role.input_dtype not in (None, torch.float32):
             for layer in (memo[id(each)] for each in self._layers):
-                if all(
-                    weight is None or weight.dtype == torch.float32 for weight in layer._parameters.values()
-                ):
+                if all(w is None or w.dtype == torch.float32 for w in layer._parameters.values()):
                     layer.register_forward_pre_hook(_widen)
                     layer.register_forward_hook(partial(_narrow, role.input_dtype))
         for block in (memo[id(each)] for each in self._blocks):
-            vars(block)["_compiled_call_impl"] = partial(
-                _with_memory, block, block._compiled_call_impl or block._call_impl
-            )
+            if isinstance(block, nn.RNNBase):  # on a GPU this method would move the weights out of the state
+                vars(block)["flatten_parameters"] = _do_nothing
+            if any(isinstance(weight, Lazy) for weight in block.parameters()):
+                call = block._compiled_call_impl or block._call_impl
+                vars(block)["_compiled_call_impl"] = partial(_with_memory, block, call)
+        if self._cyclic and running:
+            weakref.finalize(running[-1], let_go, [x for x in tensors if type(x) is Lent])
         tables = [memo[id(each)]._buffers for each in self._with_buffers]
         return bound, [(table, name, x) for table in tables for name, x in table.items() if x is not None]
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _is_mixed(layer: nn.Module) -> bool:
+    """Whether its kernel takes 16-bit inputs, but wants its weights in fp32 like its running statistics."""
+    mean = layer._buffers.get("running_mean")
+    return isinstance(layer, _NormBase) and mean is not None and mean.dtype == torch.float32
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -189,14 +199,18 @@ def _narrow(dtype: torch.dtype, layer: nn.Module, args: Any, output: Any) -> Any
 
 
 def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    places = [
-        (table, name, table[name]) for table, name in tensor_tables(block) if isinstance(table[name], Lazy)
-    ]
-    with materialized([lazy for _, _, lazy in places]) as copies:
+    modules = list(block.modules())
+    tables: list[Any] = [each._parameters for each in modules]
+    places = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, Lazy)]
+    lazies = {id(lazy): lazy for _, _, lazy in places}
+    with materialized(list(lazies.values())) as copies:
+        real = dict(zip(lazies, copies, strict=True))
         try:
-            for (table, name, _), copy in zip(places, copies, strict=True):
-                table[name] = copy
+            for table, name, lazy in places:
+                table[name] = real[id(lazy)]
             return call(*args, **kwargs)
         finally:
             for table, name, lazy in places:
                 table[name] = lazy
+            for rnn in (each for each in modules if isinstance(each, nn.RNNBase)):
+                rnn._update_flat_weights()  # it has listed the copies

@@ -1,68 +1,187 @@
-"""Copies of a module tree that share its code and settings, but hold other tensors."""
+"""Copies of a module tree that share its code and settings, but hold other tensors.
 
+Swapping tensors in and out of one module would not do: recomputation runs after the forward has returned.
+"""
+
+import copy
 import inspect
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_ATOMS = frozenset({bool, int, float, str, type(None), torch.dtype})
+Memo = dict[int, Any]  # copies, by the id of the original
+_CONTAINERS = (dict, list, tuple, set)
+_TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, _CONTAINERS))
 
 
-def rewire(value: Any, memo: dict[int, Any]) -> Any:
-    """A copy of `value` in which whatever `memo` knows by id is replaced, and modules are copied in turn.
+class _Mold:
+    """Makes shallow copies of one module quickly, as each step copies every module."""
 
-    Swapping tensors in and out of one module would not do: recomputation runs after the forward has returned.
-    """
-    kind = type(value)
-    if kind in _ATOMS:
-        return value
-    if id(value) in memo:
-        return memo[id(value)]
-    if kind is dict or kind is OrderedDict:
-        memo[id(value)] = items = kind()
-        for key, each in value.items():
-            items[key] = rewire(each, memo)
-        return items
-    if kind is list or kind is tuple or kind is set:
-        return kind([rewire(each, memo) for each in value])
-    if isinstance(value, nn.Module):
-        return _rewire_module(value, memo)
-    if kind is MethodType:
-        return MethodType(value.__func__, rewire(value.__self__, memo))
-    if kind is partial:
-        return partial(rewire(value.func, memo), *rewire(value.args, memo), **rewire(value.keywords, memo))
-    if kind is weakref.ref and id(value()) in memo:  # RNNs check their weights against such references
-        return weakref.ref(memo[id(value())])
-    if _is_compiled(value) and isinstance(original := inspect.unwrap(value), MethodType):
-        context = inspect.getclosurevars(value).nonlocals.get("self", torch.compile)
-        return context(rewire(original, memo))
-    return value
-
-
-def _rewire_module(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    state = vars(module)
-    if "dynamo_ctx" in state:  # the wrapper from torch.compile, whose forward closes over the original
-        memo[id(module)] = type(module)(rewire(module._orig_mod, memo), state["dynamo_ctx"])  # type: ignore[call-arg]
-        return memo[id(module)]
-    memo[id(module)] = twin = object.__new__(type(module))
-    # Most attributes are constants or empty tables of hooks; this loop runs for every module in every step.
-    vars(twin).update(
-        {
-            name: value
-            if (kind := type(value)) in _ATOMS
-            else kind()
-            if kind is OrderedDict and not value
-            else rewire(value, memo)
-            for name, value in state.items()
+    def __init__(self, module: nn.Module, copied: set[int]) -> None:
+        self._kind, self._state = type(module), dict(vars(module))
+        empty = {
+            name: type(self._state[name]) for name in _TABLES & self._state.keys() if not self._state[name]
         }
-    )
-    return twin
+        self._plain = [(name, kind) for name, kind in empty.items() if kind is not OrderedDict]
+        self._hooks = {name: OrderedDict[Any, Any]() for name in empty if empty[name] is OrderedDict}
+        self._state |= self._hooks
+        self._last: Callable[[], nn.Module | None] = lambda: None
+        self.others = [
+            name for name, each in vars(module).items() if name not in empty and id(each) in copied
+        ]
+
+    def cast(self) -> tuple[nn.Module, dict[str, Any]]:
+        """A copy and its attributes, of which `others` are still those of the original."""
+        # A dozen empty tables of hooks are most of the cost, so a copy that is gone hands its own on.
+        if self._last() is not None or any(self._hooks.values()):
+            self._hooks = {name: OrderedDict() for name in self._hooks}
+            self._state |= self._hooks
+        twin, state = object.__new__(self._kind), self._state.copy()
+        for name, kind in self._plain:
+            state[name] = kind()
+        object.__setattr__(twin, "__dict__", state)
+        self._last = weakref.ref(twin)
+        return twin, state
+
+
+class Skeleton:
+    """A module, and how to copy it with other tensors in the place of `tensors`.
+
+    A copy has its own modules, its own containers in them, and its own version of whatever leads back to
+    those: a closure or a helper object that kept the original would silently compute with the old weights.
+    """
+
+    def __init__(self, module: nn.Module, tensors: Sequence[Tensor]) -> None:
+        self.module, self._ids = module, [id(tensor) for tensor in tensors]
+        self._copied = _leading_back(module, self._ids)
+        self._molds: dict[int, _Mold] = {}
+
+    def copy(self, tensors: Sequence[Tensor]) -> tuple[nn.Module, Memo]:
+        memo = dict(zip(self._ids, tensors, strict=True))
+        return self._copy(self.module, memo), memo
+
+    def _copy(self, value: Any, memo: Memo) -> Any:
+        key = id(value)
+        if key in memo:
+            return memo[key]
+        if key not in self._copied:
+            return value
+        if type(value) is dict:
+            memo[key] = items = {}
+            for name, each in value.items():
+                items[name] = memo[id(each)] if id(each) in memo else self._copy(each, memo)
+            return items
+        if isinstance(value, nn.Module):
+            return self._copy_module(value, memo)
+        return memo.setdefault(key, self._copy_other(value, memo))
+
+    def _copy_module(self, module: nn.Module, memo: Memo) -> nn.Module:
+        key, state = id(module), vars(module)
+        if "dynamo_ctx" in state:  # the wrapper from torch.compile, whose forward closes over the original
+            inner = self._copy(module._orig_mod, memo)
+            return memo.setdefault(key, type(module)(inner, state["dynamo_ctx"]))  # type: ignore[call-arg]
+        if key not in self._molds:
+            self._molds[key] = _Mold(module, self._copied)
+        mold = self._molds[key]
+        memo[key], own = mold.cast()
+        for name in mold.others:
+            own[name] = self._copy(state[name], memo)
+        return memo[key]
+
+    def _copy_other(self, value: Any, memo: Memo) -> Any:
+        def each(values: Iterable[Any]) -> list[Any]:
+            return [self._copy(value, memo) for value in values]
+
+        def named(values: dict[Any, Any]) -> dict[Any, Any]:
+            return dict(zip(values, each(values.values()), strict=True))
+
+        if isinstance(value, Tensor):  # computed from the weights, as weight_norm's hook does at each call
+            return torch.empty_like(value, device="meta")
+        if isinstance(value, tuple | set):
+            return getattr(value, "_make", type(value))(each(value))
+        if isinstance(value, MethodType):
+            return MethodType(*each([value.__func__, value.__self__]))
+        if isinstance(value, partial):
+            return partial(*each([value.func, *value.args]), **named(value.keywords))
+        if isinstance(value, weakref.ref):  # RNNs check their weights against such references
+            return weakref.ref(self._copy(value(), memo))
+        if _is_compiled(value):
+            context = inspect.getclosurevars(value).nonlocals.get("self", torch.compile)
+            return context(self._copy(inspect.unwrap(value), memo))
+        # What follows may lead back to itself, so it enters the memo before it is filled.
+        if isinstance(value, CellType):
+            memo[id(value)] = cell = CellType()
+            cell.cell_contents = self._copy(value.cell_contents, memo)
+            return cell
+        if isinstance(value, FunctionType):
+            closure = tuple(each(value.__closure__ or ()))
+            function = FunctionType(value.__code__, value.__globals__, value.__name__, None, closure)
+            function = memo.setdefault(id(value), function)
+            function.__defaults__, function.__kwdefaults__ = each([value.__defaults__, value.__kwdefaults__])
+            vars(function).update(named(vars(value)))
+            return function
+        # An object's own way of being copied may drop what it cannot pickle, so it is the last resort.
+        kind: Any = type(value)
+        plain = kind is OrderedDict or (kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"))
+        memo[id(value)] = twin = kind.__new__(kind) if plain else copy.copy(value)
+        if isinstance(value, list):
+            twin[:] = each(value)
+        for name, item in named(value).items() if isinstance(value, dict) else ():
+            twin[name] = item
+        if hasattr(value, "__dict__"):
+            vars(twin).update(named(vars(value)))
+        return twin
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    """What `value` holds, as far as a copy can replace it."""
+    if isinstance(value, _CONTAINERS):
+        return value.values() if isinstance(value, dict) else value
+    if isinstance(value, Tensor | type | ModuleType | str | int | float):
+        return ()
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, partial):
+        return value.func, *value.args, *value.keywords.values()
+    if isinstance(value, weakref.ref):
+        return (value(),)
+    if _is_compiled(value):
+        return (inspect.unwrap(value),)
+    if isinstance(value, FunctionType):
+        return *(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__
+    if isinstance(value, CellType):
+        return () if value == CellType() else (value.cell_contents,)
+    state = getattr(value, "__dict__", {})
+    return (state["_modules"],) if "dynamo_ctx" in state else state.values()
+
+
+def _leading_back(module: nn.Module, tensors: Iterable[int]) -> set[int]:
+    """The ids of the tensors, the modules and their containers, and of all that leads from and to those."""
+    owned, holders = set(tensors), defaultdict(list)
+    seen, stack = {}, [(module, True)]
+    while stack:
+        value, own = stack.pop()
+        if id(value) in seen and (id(value) in owned or not own):
+            continue
+        seen[id(value)] = value
+        if own:
+            owned.add(id(value))
+        for part in _parts(value):
+            holders[id(part)].append(id(value))
+            derived = isinstance(part, Tensor) and part.grad_fn is not None
+            stack.append((part, own and (derived or isinstance(part, (nn.Module, *_CONTAINERS)))))
+    pending = list(owned)
+    while pending:
+        found = set(holders[pending.pop()]) - owned
+        owned |= found
+        pending += found
+    return owned
 
 
 def _is_compiled(value: Any) -> bool:
@@ -70,14 +189,8 @@ def _is_compiled(value: Any) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return "dynamo_ctx" in vars(module) or any(_is_compiled(value) for value in vars(module).values())
-
-
-def tensor_tables(module: nn.Module) -> Iterator[tuple[dict[str, Any], str]]:
-    """Every place in the module's tree that holds a parameter or a buffer."""
-    for each in module.modules():
-        for table in (each._parameters, each._buffers):
-            yield from ((table, name) for name, tensor in table.items() if tensor is not None)
+    held = (*vars(module).values(), type(module).forward)
+    return "dynamo_ctx" in vars(module) or any(_is_compiled(value) for value in held)
 
 
 def initializer(skeleton: Callable[[], nn.Module], name: str) -> Callable[[Tensor], Tensor]:
@@ -88,23 +201,27 @@ def initializer(skeleton: Callable[[], nn.Module], name: str) -> Callable[[Tenso
         modules = [skeleton()]
         for step in steps:
             modules.append(modules[-1].get_submodule(step))
-        table: Any = modules[-1]._buffers if attribute in modules[-1]._buffers else modules[-1]._parameters
-        meta = table[attribute]
-        table[attribute] = (
-            tensor if table is modules[-1]._buffers else nn.Parameter(tensor, requires_grad=False)
-        )
+        buffer = attribute in modules[-1]._buffers
+        table: Any = modules[-1]._buffers if buffer else modules[-1]._parameters
+        meta, table[attribute] = table[attribute], tensor if buffer else nn.Parameter(tensor, False)
         try:
-            # As in construction: layers reset themselves, inner ones first, and then the model has its say.
-            for module in reversed(modules):
-                if reset := getattr(module, "reset_parameters", None) or getattr(
-                    module, "_reset_parameters", None
-                ):
-                    reset()
-            for depth in reversed(range(len(modules))):
-                if model := next((m for m in modules[depth::-1] if hasattr(m, "_init_weights")), None):
-                    model._init_weights(modules[depth])  # type: ignore[operator]
+            _reset(modules)
             return table[attribute].detach()
         finally:
             table[attribute] = meta
 
     return initialize
+
+
+def _reset(path: list[Any]) -> None:
+    """As in construction: layers reset themselves, inner ones first, and then the model has its say."""
+    for module in reversed(path):
+        if reset := getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None):
+            reset()
+    for depth in reversed(range(len(path))):
+        if model := next((each for each in path[depth::-1] if hasattr(each, "_init_weights")), None):
+            model._init_weights(path[depth])
+    # peft adds its adapters later, and they must start as no change at all.
+    for layer in (each for each in path if hasattr(each, "reset_lora_parameters")):
+        for adapter in layer.r:
+            layer.reset_lora_parameters(adapter, True)

@@ -63,7 +63,10 @@ def lower_rules(
             raise FzeroError(
                 f"{paths[0]!r} has the optimizers {names}; keep one, or divide leaves with fz.partition"
             )
-        if all(isinstance(stage.rule, Clip) for stage in stages_of):
+        watching = [isinstance(stage.rule, UserRule) and stage.rule.watches for stage in stages_of]
+        if watching != sorted(watching):
+            raise FzeroError(f"{paths[0]!r} has a rule after fz.ema, which must see the update; put it last")
+        if all(isinstance(stage.rule, Clip) for stage in stages_of[: watching.count(False)]):
             raise FzeroError(f"{paths[0]!r} has no optimizer; give it one, or wrap it in fz.Frozen")
     return stages, tuple(Cohort(route, tuple(paths)) for route, paths in members.items())
 

@@ -3,6 +3,9 @@
 import json
 import math
 import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -25,8 +28,6 @@ class Weights:
                     self._found |= {name: (file, tuple(opened.get_slice(name).get_shape())) for name in names}
             except (OSError, SafetensorError) as error:
                 raise FzeroError(f"cannot read the weights in {file}: {error}") from error
-        # A base model and the same model with a head differ by one leading name.
-        self._tails = {name.partition(".")[2]: name for name in self._found}
 
     def _files(self) -> list[Path]:
         path = self.source
@@ -53,19 +54,39 @@ class Weights:
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise FzeroError(f"{path} is not a safetensors index with a weight_map: {error!r}") from error
 
-    def name_of(self, leaf: Leaf) -> str | None:
-        own = (leaf.path, *leaf.aliases)
-        # Early BERT files call a norm's weight and bias gamma and beta.
-        own += tuple(
-            path.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta") for path in own
-        )
-        shorter = [path.partition(".")[2] for path in own if "." in path.partition(".")[2]]
-        longer = [self._tails.get(path) for path in own if "." in path]
-        name = next((name for name in (*own, *shorter, *longer) if name in self._found), None)
-        if name is not None and self._found[name][1] != leaf.shape:
-            file, shape = self._found[name]
-            raise FzeroError(f"{leaf.path!r} has shape {leaf.shape}, but {name!r} in {file} has {shape}")
-        return name
+    def match(self, leaves: Sequence[Leaf]) -> dict[str, str]:
+        """The name in the files of each leaf that they hold.
+
+        A base model and the same model with a head differ by a prefix. It is one prefix for the whole model,
+        so a new layer never takes the values of one that merely has the same last name.
+        """
+        tails = defaultdict(list)
+        for name in self._found:
+            for prefix, tail in _cuts(name):
+                tails[tail].append((prefix, name))
+        readings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
+        for leaf in leaves:
+            for ours, tail in (cut for path in _spellings(leaf) for cut in _cuts(path)):
+                for theirs, name in tails.get(tail, ()):
+                    if not (ours and theirs):
+                        readings[ours, theirs].setdefault(leaf.path, name)
+        names = readings.pop(("", ""), {})
+        best = sorted(readings, key=lambda prefixes: -len(readings[prefixes]))[:2]
+        if best and len(readings[best[0]]) > len(names):
+            first, second = readings[best[0]], readings[best[-1]]
+            if first != second and first.keys() == second.keys():
+                raise FzeroError(
+                    f"{self.source} holds this model twice, under {best[0][1]!r} and {best[1][1]!r}; "
+                    "choose one by nesting the params under that name"
+                )
+            names = first | names
+        for leaf in (leaf for leaf in leaves if leaf.path in names):
+            file, shape = self._found[names[leaf.path]]
+            if shape != leaf.shape:
+                raise FzeroError(
+                    f"{leaf.path!r} has shape {leaf.shape}, but {names[leaf.path]!r} in {file} has {shape}"
+                )
+        return names
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
@@ -77,3 +98,17 @@ class Weights:
             first = start // row
             rows = opened.get_slice(name)[first : -(-stop // row)]
         return rows.reshape(-1)[start - first * row : stop - first * row]
+
+
+def _spellings(leaf: Leaf) -> Iterator[str]:
+    for path in (leaf.path, *leaf.aliases):
+        yield path
+        # The wrappers of peft and torch.compile add a name, and early BERT files say gamma and beta.
+        yield (path := re.sub(r"\b(base_layer|_orig_mod)\.", "", path))
+        yield path.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
+
+
+def _cuts(name: str) -> list[tuple[str, str]]:
+    """Each way to part a prefix from a name. A bare "weight" would match anything, so two steps remain."""
+    steps = name.split(".")
+    return [(".".join(steps[:cut]), ".".join(steps[cut:])) for cut in range(max(1, len(steps) - 1))]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -24,6 +24,7 @@ class UserRule(Rule):
     update: Update
     sees: Literal["tree", "leaf", "shard"]
     label: str
+    watches: bool = False  # it reads the final updates, and passes them on as they are
 
     def __post_init__(self) -> None:
         if not (callable(self.init) and callable(self.update)):
@@ -79,15 +80,16 @@ class _Average:
         }
 
 
-def ema(decay: float) -> Transform:
-    """Keeps a moving average of the weights, as `opt_state[path]["ema"]`. It goes last in a chain.
+def ema(decay: float, *, name: str = "ema") -> Transform:
+    """Keeps a moving average of the weights, as `opt_state[path][name]`. It goes last in a chain.
 
     >>> tx = fz.chain(fz.sgd(1.0), fz.ema(0.75))
     >>> state, _ = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(1)}), {"w": torch.ones(1)})
     >>> float(fz.full_params(state, slot="ema")["w"])
     -0.25
     """
-    return elementwise(dict, _Average(check_number("ema", "decay", decay, high=1.0)), name="ema")
+    average = _Average(check_number("ema", "decay", decay, high=1.0))
+    return replace(elementwise(dict, average, name=name), watches=True)  # type: ignore[type-var]
 
 
 def _muon_init(params: Tensors) -> dict[str, Any]:
