@@ -1,0 +1,80 @@
+"""Weighs the tensors of a run in which the meta device plays the real one."""
+
+import weakref
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fzero.storage.slab import HOST
+
+aten = torch.ops.aten
+META = torch.device("meta")
+_UNWRITTEN = {aten.empty.memory_format, aten.empty_like.default, aten.empty_strided.default}
+# These leave a meta tensor as it is, and torch's checks of their arguments would take most of the time.
+_WRITES = {aten.copy_.default, aten.zero_.default, aten.add_.Tensor}
+
+
+class Meter(TorchDispatchMode):
+    """Counts a storage from its first read or write until it is freed. Any other only carries a shape.
+
+    `peaks` has the most bytes on the "device", on the "host", and on "both" together.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peaks: Counter[str] = Counter()
+        self._live: Counter[str] = Counter()
+        self._known: dict[int, Any] = {}
+
+    def touch(self, *values: Any) -> None:
+        for value in values:
+            if isinstance(value, list | tuple):
+                self.touch(*value)
+            elif isinstance(value, Tensor) and value.layout == torch.strided:
+                storage = value.untyped_storage()
+                if id(storage) not in self._known:
+                    self._count(storage, "device" if value.is_meta else "host", storage.nbytes())
+
+    def ignore(self, tensor: Tensor) -> None:
+        self._count(tensor.untyped_storage(), "host", 0)
+
+    def _count(self, storage: Any, where: str, nbytes: int) -> None:
+        key, known, live = id(storage), self._known, self._live
+
+        def free(_: Any) -> None:
+            del known[key]
+            live[where] -= nbytes
+
+        known[key] = weakref.ref(storage, free)
+        live[where] += nbytes
+        self.peaks[where] = max(self.peaks[where], live[where])
+        self.peaks["both"] = max(self.peaks["both"], live.total())
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # keeping torch.compile out would cost the import of it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a lazy tensor runs first, and its own operations come back here
+        kwargs = kwargs or {}
+        if func.is_view or func in _UNWRITTEN:
+            return func(*args, **kwargs)
+        result = _run(func, args, kwargs)
+        self.touch(args, result)
+        return result
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Like `func`, but makes up the values that would be read from the device."""
+    if func in _WRITES and any(isinstance(arg, Tensor) and arg.is_meta for arg in args):
+        return args[0]
+    if func is aten._local_scalar_dense.default and args[0].is_meta:
+        # No skip, the first step, and a rate that every kernel takes.
+        return False if args[0].dtype == torch.bool else 0.5 if args[0].is_floating_point() else 1
+    if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == HOST:
+        return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=HOST)
+    return func(*args, **kwargs)

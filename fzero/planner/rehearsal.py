@@ -1,0 +1,163 @@
+"""Lowers a chain as `init` does, and watches the executor take two steps with it."""
+
+import math
+import numbers
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fzero.errors import FzeroError, check_count
+from fzero.executor.batch import Microbatches, split
+from fzero.executor.evaluate import evaluate
+from fzero.executor.plan import Plan, lower
+from fzero.executor.state import TrainState
+from fzero.executor.step import make_step
+from fzero.executor.store import History, Site, Store
+from fzero.layout.mesh import Mesh
+from fzero.layout.tree import describe
+from fzero.planner.forecast import Bytes, Collective, Forecast, Kernel
+from fzero.planner.meter import META
+from fzero.planner.models import from_config, from_count, layer_by_layer
+from fzero.planner.stand_ins import DryKernels, DryTeam, Notes, dry_slabs, place_of
+from fzero.storage.pool import Pool
+from fzero.transforms.recipe import Accumulate, Chain, Recipe, Setting, Transform, recipe_of
+from fzero.transforms.sharding import Sharding
+from fzero_kernels.ops import stand_in
+
+_BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
+# The first microbatch and the last are special, and all those between them are alike.
+_MICROBATCHES = 3
+
+
+def plan(
+    tx: Transform,
+    params: Any,
+    *,
+    world_size: int,
+    device: torch.device | str = "cuda",
+    mesh: Mapping[str, int] | None = None,
+    rank: int = 0,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    batch: Any = None,
+) -> Forecast:
+    """One rank's memory, collectives and kernels. It needs no GPU, no other ranks and no room for the model.
+
+    Args:
+        tx: the chain, as for `init`.
+        params: a pytree, on any device; a parameter count; or the path of a Hugging Face config.
+        world_size: the number of ranks.
+        device: "cuda" or "cpu", which differ in their buffers.
+        mesh: the sizes of named axes, in place of the chain's `DeviceMesh`, which only a running job has.
+        rank: whose figures to give. Ranks differ only under rules that see whole leaves.
+        loss_fn: runs on meta tensors, with `batch`, so that the figures include activations and its own
+            order of gathers. By default each weight is used once, in the order of the tree.
+        batch: one rank's, for one step.
+
+    >>> tx = fz.chain(fz.adam(1e-3), fz.shard_optimizer(fz.zero(3)))
+    >>> forecast = fz.plan(tx, 1e8, world_size=8)
+    >>> round(forecast.state_bytes / 1e6), forecast.fits(1e9)
+    (200, True)
+    """
+    world_size, rank = check_count("plan", "world_size", world_size), check_count("plan", "rank", rank, low=0)
+    if rank >= world_size:
+        raise FzeroError(f"plan: rank must be below the world size of {world_size}, not {rank}")
+    if (kind := str(device).partition(":")[0]) not in _BACKENDS:
+        raise FzeroError(f"plan: device must be 'cuda' or 'cpu', not {device!r}")
+    if loss_fn is None and batch is not None:
+        raise FzeroError("plan: a batch needs the loss_fn that takes it; pass both, or neither")
+    recipe = recipe_of(tx)
+    if mesh is not None:
+        recipe = _with(recipe, replace(recipe.get(Sharding), mesh=_mesh(mesh, world_size)))
+    if isinstance(params, numbers.Real | str | os.PathLike):
+        params = from_config(params) if isinstance(params, str | os.PathLike) else from_count(params)
+    lowered = lower(recipe, describe(params)[0], rank, world_size, kind)
+    notes = Notes()
+    token = stand_in.set(DryKernels(notes))
+    try:
+        _rehearse(lowered, DryTeam(rank, world_size, _BACKENDS[kind], notes), notes, loss_fn, batch)
+    except NotImplementedError as error:
+        reason = str(error).partition("\n")[0]
+        raise FzeroError(
+            f"plan: the loss or a rule cannot run on meta tensors ({reason}); plan without it"
+        ) from error
+    finally:
+        stand_in.reset(token)
+    return _forecast(lowered, world_size, notes)
+
+
+def _with(recipe: Recipe, setting: Setting) -> Recipe:
+    return replace(recipe, settings={**recipe.settings, type(setting): setting})
+
+
+def _mesh(sizes: Mapping[str, int], world_size: int) -> Mesh:
+    named = isinstance(sizes, Mapping) and all(isinstance(name, str) for name in sizes)
+    shape = tuple(check_count("plan", f"mesh[{name!r}]", sizes[name]) for name in sizes) if named else ()
+    if not shape or math.prod(shape) != world_size:
+        raise FzeroError(
+            f"plan: mesh must map axis names to sizes whose product is {world_size}, not {sizes!r}"
+        )
+    return Mesh(tuple(range(world_size)), shape, tuple(sizes))
+
+
+def _rehearse(plan: Plan, team: DryTeam, notes: Notes, loss_fn: Any, batch: Any) -> None:
+    """Leaves in `notes` the peak of two steps, and the events of the second: the first cannot prefetch."""
+    k, precision = plan.recipe.get(Accumulate).k, plan.precision
+    parts = split(batch, k) if loss_fn and plan.trained else [batch] * k
+    loss_fn = loss_fn or layer_by_layer(plan.tree, precision.dtype if precision.autocast else None)
+    if precision.autocast:  # which the meta device lacks
+        plan = replace(plan, recipe=_with(plan.recipe, replace(precision, dtype=None, autocast=False)))
+    marks: list[Counter[Any]] = []
+
+    def marking(params: Any, microbatch: Any) -> Any:
+        marks.append(notes.events.copy())
+        return loss_fn(params, microbatch)
+
+    store = Store(Site(plan, team, META), History(), dry_slabs(plan, notes.meter))
+    for pool in vars(store).values():
+        if isinstance(pool, Pool):
+            pool.keeps = Pool(torch.device(plan.device_type)).keeps
+    state, step = (
+        TrainState(store),
+        make_step(Chain((*plan.recipe.settings.values(), *plan.recipe.rules)), marking),
+    )
+    with notes.meter:
+        for _ in range(2):
+            notes.events.clear()
+            if plan.trained:
+                state, _ = step(state, Microbatches(parts[:_MICROBATCHES]))
+            else:
+                evaluate(loss_fn, state, batch)
+    if plan.trained and (skipped := len(parts) - _MICROBATCHES) > 0:
+        notes.events.update({event: count * skipped for event, count in (marks[-1] - marks[-2]).items()})
+
+
+def _forecast(plan: Plan, world_size: int, notes: Notes) -> Forecast:
+    state: dict[str, Counter[str]] = {"params": Counter(), "grads": Counter(), "optimizer": Counter()}
+    for (owner, name), spec in plan.slabs.items():
+        part = {"weights": "params", "grad": "grads"}.get(name) if isinstance(owner, int) else None
+        state[part or "optimizer"][place_of(plan, spec)] += spec.nbytes
+    peaks, on_cpu = notes.meter.peaks, plan.device_type == "cpu"
+    buffers = Counter(device=peaks["both"]) if on_cpu else Counter(device=peaks["device"], host=peaks["host"])
+    events = sorted(notes.events.items())
+    kernels: Counter[tuple[str, str, str]] = Counter()
+    for (kind, *what), count in events:
+        if kind in ("kernel", "elements"):
+            kernels[kind, what[0], "device" if on_cpu else what[1]] += count
+    return Forecast(
+        sum(leaf.numel for leaf in plan.tree.leaves if leaf.kind != "buffer"),
+        world_size,
+        plan.device_type,
+        {name: Bytes(**part) for name, part in state.items()},
+        Bytes(**sum(state.values(), buffers)),
+        tuple(Collective(*what, count) for (kind, *what), count in events if kind == "collective"),  # type: ignore[call-arg]
+        tuple(
+            Kernel(name, on, calls, kernels["elements", name, on])
+            for (kind, name, on), calls in kernels.items()
+            if kind == "kernel"
+        ),
+        notes.events["vote",],
+    )

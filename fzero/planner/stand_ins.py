@@ -1,0 +1,155 @@
+"""What the executor meets in a dry run: ranks, kernels and storage that take notes and do no work."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero.comm.collectives import Group, Wait, ring_bytes
+from fzero.comm.team import Team
+from fzero.executor.plan import Plan, SlabKey
+from fzero.layout.mesh import Mesh
+from fzero.layout.spec import Disk
+from fzero.layout.units import cut
+from fzero.planner.meter import META, Meter
+from fzero.storage.slab import HOST, Slab, SlabSpec
+from fzero.storage.swap import aligned_empty
+
+
+@dataclass(frozen=True)
+class Notes:
+    """`events` counts ("vote",), ("collective", *what), ("kernel", *which) and ("elements", *which)."""
+
+    meter: Meter = field(default_factory=Meter)
+    events: Counter[tuple[Any, ...]] = field(default_factory=Counter)
+
+
+class DryTeam(Team):
+    """One rank, with whom all the others always agree."""
+
+    def __init__(self, rank: int, size: int, backend: str, notes: Notes) -> None:
+        super().__init__(None)
+        self.rank, self.size, self.alone = rank, size, size == 1
+        self._backend, self._notes = backend, notes
+
+    def split(self, mesh: Mesh, axis: str | None, device: torch.device) -> tuple[Group, Group]:
+        rows = mesh.rows(axis)
+        across, down = (
+            self._group(next(line for line in lines.tolist() if self.rank in line))
+            for lines in (rows, rows.T)
+        )
+        return across, down
+
+    def _group(self, line: list[int]) -> Group:
+        if len(line) == 1:
+            return Group()
+        return _DryGroup(
+            _Wire(line.index(self.rank), len(line), self._notes.meter), self._backend, self._notes
+        )
+
+    def vote(
+        self, call: str, *values: int, error: Exception | None = None, timeout: float | None = None
+    ) -> tuple[list[int], list[int]]:
+        if error is not None:
+            raise error
+        self._notes.events["vote",] += not self.alone
+        return list(values), list(values)
+
+
+class _Wire:
+    """A process group on which every operation is over at once. It is its own handle to wait on."""
+
+    def __init__(self, rank: int, size: int, meter: Meter) -> None:
+        self.rank, self.size, self._meter = lambda: rank, lambda: size, meter
+
+    def __getattr__(self, name: str) -> Any:
+        return self._start
+
+    def _start(self, *args: Any, **options: Any) -> "_Wire":
+        self._meter.touch(args)
+        return self
+
+
+class _DryGroup(Group):
+    def __init__(self, wire: _Wire, backend: str, notes: Notes) -> None:
+        super().__init__(wire, backend)
+        self._notes = notes
+
+    def all_reduce_rows(self, matrix: Tensor) -> Wait:
+        """Which rows hold something depends on the data, so this is the case in which all do."""
+        self.all_gather(matrix.new_empty(self.size, dtype=torch.int64))()
+        return self.all_reduce(matrix)
+
+    def _count(self, collective: str, tensor: Tensor, sent: int | None = None) -> None:
+        sent = ring_bytes(collective, tensor.nbytes, self.size) if sent is None else sent
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        self._notes.events["collective", collective, self.size, dtype, tensor.nbytes, sent] += 1
+
+
+@dataclass(frozen=True)
+class DryKernels:
+    """A backend of `fzero_kernels`. Like the fused ones, it needs no memory besides its operands."""
+
+    notes: Notes
+
+    def run(self, kernel: Any, lists: Mapping[str, Any], hyper: Any, ratios: Any) -> Tensor | None:
+        first = next(iter(lists.values()))
+        self._note(kernel.formula.__name__, first.device, first.numel)
+        self.notes.meter.touch(*map(tuple, lists.values()))
+        return torch.zeros(len(first), kernel.sums, dtype=torch.float64, device=first.device)
+
+    def scale_into(self, dst: Tensor, src: Tensor, weight: Any, add: bool) -> None:
+        self._note("scale_into", dst.device, dst.numel())
+        self.notes.meter.touch(dst, src)
+
+    def _note(self, name: str, device: torch.device, elements: int) -> None:
+        where = "device" if device == META else "host"
+        self.notes.events["kernel", name, where] += 1
+        self.notes.events["elements", name, where] += elements
+
+
+class _DrySlab(Slab):
+    """`homes` has a tensor for each device on which the real slab can be viewed."""
+
+    def __init__(self, spec: SlabSpec, homes: dict[torch.device, Tensor], meter: Meter) -> None:
+        super().__init__(spec)
+        self._homes, self._meter = homes, meter
+        self.tensor = next(iter(homes.values()), None)
+
+    def view(self, part: range, device: torch.device) -> Tensor | None:
+        return cut(self._homes[device], self.span, part) if device in self._homes else None
+
+    def read(self, part: range, out: Tensor) -> Wait:
+        self._meter.touch(out)
+        return lambda: None
+
+    def write(self, part: range, src: Tensor) -> Wait:
+        return self.read(part, src)
+
+
+def place_of(plan: Plan, spec: SlabSpec) -> str:
+    if isinstance(spec.memory, Disk):
+        return "disk"
+    return "device" if spec.memory is None or plan.device_type == "cpu" else "host"
+
+
+def dry_slabs(plan: Plan, meter: Meter) -> dict[SlabKey, Slab]:
+    """The meter is not to count these, as their sizes are in the plan."""
+    in_ram = ("device" if plan.device_type == "cpu" else "host") if plan.offloads else None
+    places = {key: place_of(plan, spec) for key, spec in plan.slabs.items()}
+    # The slabs in RAM share one mapping, whose pages are never touched and so never exist.
+    pages = aligned_empty(max([8, *(plan.slabs[key].nbytes for key in places if places[key] == in_ram)]))
+    slabs: dict[SlabKey, Slab] = {}
+    for key, spec in plan.slabs.items():
+        homes = {}
+        if places[key] == "device":
+            homes[META] = torch.empty(len(spec.span), dtype=spec.dtype, device=META)
+        if places[key] == in_ram:
+            homes[HOST] = pages[: spec.nbytes].view(spec.dtype)
+        for tensor in homes.values():
+            meter.ignore(tensor)
+        slabs[key] = _DrySlab(spec, homes, meter)
+    return slabs
