@@ -61,20 +61,23 @@ def optimize(
     """Runs the optimizers of the cohorts in `hypers`. `batches(True)` serves the first of two passes."""
     # Only storage can fail on one rank alone, and the others must hear of that before their next collective.
     together = (lambda: store.team.together(call)) if store.plan.offloads else nullcontext
-    squares = None
+    # A table for each device on which kernels run, so that no tile waits for a copy.
+    squares: dict[torch.device, Tensor] = {}
     if any(_optimizer(cohort).layerwise for cohort in hypers):
-        squares = torch.zeros(len(store.plan.numbers), 2, dtype=torch.float64, device=store.device)
+        for device in {store.device, HOST} if store.plan.offloads else {store.device}:
+            squares[device] = torch.zeros(len(store.plan.numbers), 2, dtype=torch.float64, device=device)
         with together():
             for batch in batches(True):
                 if (optimizer := _optimizer(batch.cohort)).layerwise:
-                    numbers = batch.numbers.to(store.device)
-                    squares[numbers] += optimizer.measure(batch.on, **hypers[batch.cohort]).to(store.device)
-        squares *= _speaks_for(store)
-        store.site.everyone.all_reduce(squares)()
+                    rows = optimizer.measure(batch.on, **hypers[batch.cohort])
+                    squares[batch.numbers.device][batch.numbers] += rows
+        total = _speaks_for(store) * sum(table.to(store.device) for table in squares.values())
+        store.site.everyone.all_reduce(total)()
+        squares = {device: total.to(device) for device in squares}
     with together():
         for batch in batches(False):
-            rows = None if squares is None else squares.to(batch.numbers.device)[batch.numbers]
-            _optimizer(batch.cohort).apply(batch.on, rows, **hypers[batch.cohort])
+            totals = squares[batch.numbers.device][batch.numbers] if squares else None
+            _optimizer(batch.cohort).apply(batch.on, totals, **hypers[batch.cohort])
 
 
 def _optimizer(cohort: Cohort) -> Optimizer:
@@ -166,6 +169,6 @@ def _buffers(
     widths = {unit: sum(slab.dtype.itemsize for slab in slabs.values()) for unit, slabs in units.items()}
     useful = max((len(unit.owned) + PAGE) * width for unit, width in widths.items())
     nbytes = max(min(disk.buffer_size, useful), PAGE * max(widths.values()))
-    return [
-        allocate(nbytes, torch.uint8, device, pin=compute.type == "cuda") for _ in range(disk.buffer_count)
-    ]
+    tiles = sum(len(unit.owned) // (nbytes // width // PAGE * PAGE) + 1 for unit, width in widths.items())
+    count = min(disk.buffer_count, tiles + 1)
+    return [allocate(nbytes, torch.uint8, device, pin=compute.type == "cuda") for _ in range(count)]

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -32,27 +33,44 @@ class SlabSpec:
 
 
 @cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
+def _lane(device: torch.device, inbound: bool) -> torch.cuda.Stream:
+    """A stream for each direction, as the bus carries both at once."""
     return torch.cuda.Stream(device)
 
 
-def transfer(dst: Tensor, src: Tensor) -> Wait:
-    """Starts a copy. Between host and GPU it runs beside the compute stream, after the work queued there."""
-    if dst.is_cuda == src.is_cuda:
-        dst.copy_(src)
-        return lambda: None
-    device = dst.device if dst.is_cuda else src.device
-    side = _side_stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
+@cache
+def _couriers(device: torch.device) -> ThreadPoolExecutor:
+    """Threads that pass data on between a disk and a GPU, while the caller goes on queueing kernels."""
+    # A thread that has not chosen its device would open a context on GPU 0.
+    return ThreadPoolExecutor(4, "fzero-courier", torch.cuda.set_device, (device,))
+
+
+def _queued(tensor: Tensor) -> torch.cuda.Event:
+    """The end of the work queued so far, which may still write the tensor, or use its recycled memory."""
+    return torch.cuda.current_stream(tensor.device).record_event()
+
+
+def _cross(dst: Tensor, src: Tensor, *after: torch.cuda.Event) -> torch.cuda.Event:
+    """Starts a copy between host and GPU, beside the compute stream. Both tensors must outlive it."""
+    lane = _lane((dst if dst.is_cuda else src).device, dst.is_cuda)
+    for event in after:
+        lane.wait_event(event)
+    # Inference mode is per thread, and only in it can every tensor be written to.
+    with torch.cuda.stream(lane), torch.inference_mode():
         dst.copy_(src, non_blocking=True)
-    copied = side.record_event()
-    # Naming both tensors keeps their memory from being reused while the copy runs.
-    return lambda: (copied.synchronize(), dst, src)
+    return lane.record_event(torch.cuda.Event(blocking=True))  # waiting for it leaves the core to others
+
+
+def _staging(like: Tensor) -> Tensor:
+    return torch.empty(len(like), dtype=like.dtype, device=HOST, pin_memory=True)
 
 
 class Slab:
-    """`read` and `write` start a transfer of the elements `part`; `get` and `put` also wait for it."""
+    """`read` and `write` start a transfer of the elements `part`; `get` and `put` also wait for it.
+
+    Keep what they return, and leave the tensor alone, until you have called it. A slab's transfers to and
+    from a GPU take effect in the order of the calls.
+    """
 
     tensor: Tensor | None = None
 
@@ -99,32 +117,61 @@ class RamSlab(Slab):
         super().__init__(spec)
         pin = device.type == "cuda" and spec.memory is not None and getattr(spec.memory, "pin", True)
         self.tensor = allocate(len(spec.span), spec.dtype, device if spec.memory is None else HOST, pin=pin)
+        self._last: list[torch.cuda.Event] = []
 
     def read(self, part: range, out: Tensor) -> Wait:
-        return transfer(out, self.get(part))
+        return self._copy(out, self.get(part))
 
     def write(self, part: range, src: Tensor) -> Wait:
-        return transfer(self.get(part), src)
+        return self._copy(self.get(part), src)
+
+    def _copy(self, dst: Tensor, src: Tensor) -> Wait:
+        if dst.is_cuda == src.is_cuda:
+            dst.copy_(src)
+            return lambda: None
+        copied = _cross(dst, src, _queued(dst if dst.is_cuda else src), *self._last)
+        self._last = [copied]
+        return lambda: (copied.synchronize(), dst, src)
 
 
 class DiskSlab(Slab):
     def __init__(self, spec: SlabSpec, file: SwapFile, offset: int) -> None:
         super().__init__(spec)
         self._file, self._offset = file, offset
+        self._last: list[Future[None]] = []
 
     def read(self, part: range, out: Tensor) -> Wait:
         if out.is_cpu:
             return self._file.read(self._at(part), out).result
-        staged = torch.empty(len(part), dtype=self.dtype, pin_memory=True)
-        loaded = self._file.read(self._at(part), staged)
-        return lambda: (loaded.result(), transfer(out, staged)())
+        if not out.is_cuda:
+            return lambda: out.copy_(self.get(part))
+        staged, free = _staging(out), _queued(out)
+
+        def bring() -> None:
+            self._file.read(self._at(part), staged).result()
+            _cross(out, staged, free).synchronize()
+
+        return self._relay(bring, out)
 
     def write(self, part: range, src: Tensor) -> Wait:
-        if not src.is_cpu:
-            staged = torch.empty(len(part), dtype=self.dtype, pin_memory=True)
-            transfer(staged, src)()
-            src = staged
-        return self._file.write(self._at(part), src).result
+        if not src.is_cuda:
+            return self._file.write(self._at(part), src.cpu()).result
+        staged = _staging(src)
+        copied = _cross(staged, src, _queued(src))
+
+        def send() -> None:
+            copied.synchronize()
+            self._file.write(self._at(part), staged).result()
+
+        return self._relay(send, src)
+
+    def _relay(self, errand: Callable[[], None], tensor: Tensor) -> Wait:
+        def run(earlier: list[Future[None]], kept: Tensor) -> None:
+            wait(earlier)  # The pool is first in, first out, so these have started.
+            errand()
+
+        self._last = [_couriers(tensor.device).submit(run, self._last, tensor)]
+        return self._last[0].result
 
     def _at(self, part: range) -> int:
         return self._offset + (part.start - self.span.start) * self.dtype.itemsize
