@@ -138,7 +138,7 @@ class Apply:
         self, tensors: list[Tensor], role: Role | None, training: bool | None
     ) -> tuple[nn.Module, list[Any]]:
         bound, memo = self._skeleton.copy(tensors)
-        modes = (training, self._training, role and role.training)
+        modes = (training, self._training, None if role is None else role.training)
         if (training := next((mode for mode in modes if mode is not None), None)) is not None:
             for each in self._follow_mode if training else self._modules:
                 if each.training != training:

@@ -54,7 +54,9 @@ def run_rules(store: Store, call: str, factor: Tensor, squares: Tensor, skip: Te
             unfused := [cohort for cohort in cohorts if not cohort.fused]
         ):
             values |= _optimizer(store, call, stage.rule, unfused, values, pending)
-    pending.writes += [(store.entries[path, "param"], _master(store, path) + values[path]) for path in paths]
+    if paths:
+        with store.reading(call):
+            pending.writes += [(store.entries[p, "param"], _master(store, p) + values[p]) for p in paths]
     return pending
 
 
@@ -62,7 +64,7 @@ def initialize_rules(store: Store) -> None:
     for stage, jobs in store.plan.jobs.items():
         rule = stage.rule
         assert isinstance(rule, UserRule)
-        params = _seen(store, rule, jobs, {path: _master(store, path) for path in stage.paths})
+        params = _seen(store, rule, jobs, _masters(store, "init", stage))
         with store.team.together("init"), seeded(store.device, (store.history.seed, rule.label)):
             for job in (job for job in jobs if job.mine):
                 state = rule.init({path: params[path] for path in job.paths})
@@ -76,6 +78,11 @@ def _master(store: Store, path: str) -> Tensor:
         .share()
         .to(store.device, work_dtype(store.plan.places[path][0]), copy=True)
     )
+
+
+def _masters(store: Store, call: str, stage: Stage) -> Tensors:
+    with store.reading(call):
+        return {path: _master(store, path) for path in stage.paths}
 
 
 def _clip(
@@ -106,17 +113,22 @@ def _optimizer(
         groups[store.plan.places[path][0].style].append(path)
     batches = []
     moved: Tensors = {}
-    for paths in groups.values():
-        on = {"master": [_master(store, path) for path in paths], "grad": [values[path] for path in paths]}
-        for slot in rule.slots:
-            entries = [store.entries[path, slot] for path in paths]
-            on[slot] = [entry.share().to(store.device, copy=True) for entry in entries]
-            pending.writes += zip(entries, on[slot], strict=True)
-        moved.update(zip(paths, on["master"], strict=True))
-        batches.append(Batch(cohorts[0], on, leaf_numbers(store, paths, store.device)))
+    with store.reading(call):
+        for paths in groups.values():
+            on = {
+                "master": [_master(store, path) for path in paths],
+                "grad": [values[path] for path in paths],
+            }
+            for slot in rule.slots:
+                entries = [store.entries[path, slot] for path in paths]
+                on[slot] = [entry.share().to(store.device, copy=True) for entry in entries]
+                pending.writes += zip(entries, on[slot], strict=True)
+            moved.update(zip(paths, on["master"], strict=True))
+            batches.append(Batch(cohorts[0], on, leaf_numbers(store, paths, store.device)))
     hyper = rule.hyper(store.counters["step"]) | {"grad_scale": -1.0 if rule.maximize else 1.0}
     optimize(store, call, lambda _: batches, {cohorts[0]: hyper})
-    return {path: new.sub_(_master(store, path)) for path, new in moved.items()}
+    with store.reading(call):
+        return {path: new.sub_(_master(store, path)) for path, new in moved.items()}
 
 
 def _seen(store: Store, rule: UserRule, jobs: tuple[Job, ...], shares: Tensors) -> Tensors:
@@ -141,7 +153,7 @@ def _user_rule(
 ) -> Tensors:
     jobs, history = store.plan.jobs[stage], store.history
     updates = _seen(store, rule, jobs, {path: values[path] for path in stage.paths})
-    params = _seen(store, rule, jobs, {path: _master(store, path) for path in stage.paths})
+    params = _seen(store, rule, jobs, _masters(store, call, stage))
     with store.team.together(call):
         for job in (job for job in jobs if job.mine):
             # Replicas must draw the same noise, and the shards of one leaf must not.

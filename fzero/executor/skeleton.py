@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 Memo = dict[int, Any]  # copies, by the id of the original
-_CONTAINERS = (dict, list, tuple, set)
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, tuple, set)
+_CALLS = (FunctionType, CellType, MethodType, partial, weakref.ref)
 _TABLES = frozenset(name for name, value in vars(nn.Module()).items() if isinstance(value, _CONTAINERS))
 
 
@@ -104,11 +105,12 @@ class Skeleton:
         if isinstance(value, Tensor):  # computed from the weights, as weight_norm's hook does at each call
             return torch.empty_like(value, device="meta")
         if isinstance(value, tuple | set):
-            return getattr(value, "_make", type(value))(each(value))
+            make: Any = getattr(value, "_make", type(value))
+            return make(each(value))
         if isinstance(value, MethodType):
             return MethodType(*each([value.__func__, value.__self__]))
         if isinstance(value, partial):
-            return partial(*each([value.func, *value.args]), **named(value.keywords))
+            return partial(self._copy(value.func, memo), *each(value.args), **named(value.keywords))
         if isinstance(value, weakref.ref):  # RNNs check their weights against such references
             return weakref.ref(self._copy(value(), memo))
         if _is_compiled(value):
@@ -124,7 +126,7 @@ class Skeleton:
             function = FunctionType(value.__code__, value.__globals__, value.__name__, None, closure)
             function = memo.setdefault(id(value), function)
             function.__defaults__, function.__kwdefaults__ = each([value.__defaults__, value.__kwdefaults__])
-            vars(function).update(named(vars(value)))
+            function.__dict__ = named(vars(value))
             return function
         # An object's own way of being copied may drop what it cannot pickle, so it is the last resort.
         kind: Any = type(value)
@@ -135,7 +137,7 @@ class Skeleton:
         for name, item in named(value).items() if isinstance(value, dict) else ():
             twin[name] = item
         if hasattr(value, "__dict__"):
-            vars(twin).update(named(vars(value)))
+            object.__setattr__(twin, "__dict__", named(vars(value)))
         return twin
 
 
@@ -162,20 +164,29 @@ def _parts(value: Any) -> Iterable[Any]:
 
 
 def _leading_back(module: nn.Module, tensors: Iterable[int]) -> set[int]:
-    """The ids of the tensors, the modules and their containers, and of all that leads from and to those."""
+    """The ids of the tensors, of the modules and their containers, and of all that leads back to those."""
     owned, holders = set(tensors), defaultdict(list)
-    seen, stack = {}, [(module, True)]
+    # A hook's own object is not copied: it is there to record things for the caller, and gets the module.
+    hooks = {
+        id(table) for m in module.modules() for name, table in vars(m).items() if name.endswith("_hooks")
+    }
+    seen: dict[Any, Any] = {}
+    stack: list[tuple[Any, bool, bool]] = [(module, True, False)]
     while stack:
-        value, own = stack.pop()
-        if id(value) in seen and (id(value) in owned or not own):
+        value, own, hooked = stack.pop()
+        recorder = hooked and not isinstance(value, (nn.Module, *_CONTAINERS, *_CALLS))
+        if recorder or (id(value), own, hooked) in seen:
             continue
-        seen[id(value)] = value
-        if own:
+        seen[id(value), own, hooked] = value
+        if own and type(value) is not tuple:
             owned.add(id(value))
+        hooked = id(value) in hooks or (hooked and not isinstance(value, nn.Module))
         for part in _parts(value):
             holders[id(part)].append(id(value))
             derived = isinstance(part, Tensor) and part.grad_fn is not None
-            stack.append((part, own and (derived or isinstance(part, (nn.Module, *_CONTAINERS)))))
+            stack.append(
+                (part, own and (derived or type(part) in _CONTAINERS or isinstance(part, nn.Module)), hooked)
+            )
     pending = list(owned)
     while pending:
         found = set(holders[pending.pop()]) - owned

@@ -3,6 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -97,11 +98,12 @@ def _join(
         lows, highs = team.vote("unshard", zlib.crc32(repr(names).encode()))
         if lows != highs:
             raise FzeroError("the ranks asked for different whole tensors; all must name the same leaves")
-    store = store_of(state)
-    return {
-        path: whole(store, entry, entry.share() if share is None else share).to(device or store.device)
-        for path, (entry, share) in chosen.items()
-    }
+    store, joined = store_of(state), {}
+    for path, (entry, share) in chosen.items():
+        with store.reading("unshard") if divided else nullcontext():
+            own = entry.share() if share is None else share
+        joined[path] = whole(store, entry, own).to(device or store.device)
+    return joined
 
 
 def full_params(state: TrainState, *, slot: str = "param", device: torch.device | str | None = None) -> Any:

@@ -136,6 +136,20 @@ def test_bound_modules_share_no_hooks_or_containers():
     assert calls == [1]
 
 
+def test_a_hook_records_into_the_callers_own_object():
+    class Recorder:
+        def __init__(self, model):
+            self.model = model
+            model.register_forward_hook(self.record)
+
+        def record(self, module, args, output):
+            self.output = output
+
+    recorder = Recorder(nn.Linear(1, 1))
+    params, apply = fz.from_module(recorder.model)
+    assert apply(params, torch.ones(1)) is recorder.output
+
+
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
