@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,15 +104,12 @@ class Backward:
             self._count = loss.count
             self._lending.agenda.need(self._guessing)
             self._count, weight = 0.0, torch.where(self._guess > 0, weight / self._guess, 0.0)
-        for loan, reducer in zip(self._loans, self._reducers, strict=True):
-            reducer.weight = weight / loan.store.plan.sharding.predivide
         # Backward runs on the mean, so fp16 holds it at any number of tokens; the weight follows in fp32.
         count = torch.where(loss.count > 0, loss.count, 1.0) if isinstance(loss.count, Tensor) else loss.count
-        try:
+        with ExitStack() as stack:
+            for loan, reducer in zip(self._loans, self._reducers, strict=True):
+                stack.enter_context(reducer.weighing(weight / loan.store.plan.sharding.predivide))
             loss.total.backward((self._scale / count).to(loss.total))
-        finally:
-            for reducer in self._reducers:
-                reducer.weight = None
 
     def _guess_count(self) -> None:
         assert self._guess is not None

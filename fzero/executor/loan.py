@@ -1,6 +1,5 @@
 """Lends a state's leaves to the caller's function for the length of one call."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ class Loan:
         self.gatherer = Gatherer(store, agenda)
         self.reducer = Reducer(store, agenda) if training else None
         self.buffers: dict[Unit, Tensor] = {}
-        self._whole: list[tuple[Lent, int]] = []
-        self._hooks: list[Any] = []
+        self._whole: list[Lent] = []
+        self._versions: list[int] = []
         tensors: dict[str, Tensor] = {}
         with torch.inference_mode(False):
             for unit in store.plan.units:
@@ -46,19 +45,19 @@ class Loan:
                 self.store.cache[unit] = _views(unit, self.store.slab(unit, "weights").get(range(unit.numel)))
             views = zip(self.store.cache[unit], unit.segments, strict=True)
             leaves = [Lent.of(view, segment.leaf.path) for view, segment in views]
-            self._whole += [(leaf, leaf._version) for leaf in leaves]
-        for index, leaf in enumerate(leaves):
+            self._whole += leaves
+            self._versions += [leaf._version for leaf in leaves]
+        for leaf in leaves:
             leaf.role = self.role
-            if self.reducer is not None and unit.style.kind == "trained":
-                leaf.requires_grad = True
-                self._hooks.append(
-                    leaf.register_post_accumulate_grad_hook(partial(self.reducer.take, unit, index))
-                )
+        if self.reducer is not None and unit.style.kind == "trained":
+            self.reducer.watch(unit, leaves)
         return leaves
 
     def check(self) -> None:
         """Finds the writes that a lent tensor cannot refuse: those through a view or a function."""
-        written = [leaf.path for leaf, version in self._whole if leaf._version != version]
+        written = [
+            x.path for x, version in zip(self._whole, self._versions, strict=True) if x._version != version
+        ]
         for path in written:
             self.store.stale = True
             if not self.store.has_master(self.store.plan.places[path][0]):
@@ -75,9 +74,7 @@ class Loan:
         return value.clone() if lent else value
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        for leaf, _ in self._whole:
+        for leaf in self._whole:
             leaf.__class__ = Expired  # type: ignore[assignment]
         self.gatherer.close()
         if self.reducer is not None:

@@ -1,12 +1,15 @@
 """Collects gradients as backward makes them, and sums them over microbatches and ranks."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors
 
 import fzero_kernels as kernels
 from fzero.comm.agenda import Agenda, Task
@@ -14,7 +17,10 @@ from fzero.comm.collectives import Wait
 from fzero.errors import FzeroError
 from fzero.executor.store import Store
 from fzero.layout.spec import Sharded
-from fzero.layout.units import Unit, cut
+from fzero.layout.units import Segment, Unit, cut
+
+# For a unit of many tiny leaves, hooks cost more than an early start of its reduction gains.
+_MANY, _TINY = 16, 1 << 13
 
 
 @dataclass
@@ -23,6 +29,13 @@ class _Bucket:
 
     flat: Tensor
     written: set[int] = field(default_factory=set)
+
+
+def _stray_backward(segment: Segment) -> FzeroError:
+    return FzeroError(
+        f"the loss function ran backward into {segment.leaf.path!r}; return the loss instead, "
+        "and use torch.autograd.grad for a gradient that the loss needs"
+    )
 
 
 class Reducer:
@@ -42,47 +55,46 @@ class Reducer:
             u for u in units if self._homes[u] is not None and len(store.slab(u, "grad").span) == u.numel
         }
         self.per_microbatch = len(self._direct) < len(units)
-        self.weight: Tensor | float | None = None  # of the microbatch whose backward is running
         self.last = False
         self.reached = False  # whether any gradient has come
         self.squares = torch.zeros(len(store.plan.numbers), dtype=torch.float64, device=store.device)
         self._buckets: dict[Unit, _Bucket] = {}
-        self._wanted: dict[
-            Unit, set[int]
-        ] = {}  # segments that came since this rank last asked, oldest unit first
+        self._weight: Tensor | float | None = None
+        self._hooks: list[Any] = []
+        self._unhooked: dict[Unit, Sequence[Tensor]] = {}
+        # The segments that came since this rank last asked for their unit, oldest unit first.
+        self._wanted: dict[Unit, set[int]] = {}
         self._filled: set[Unit] = set()
         self._flying: deque[Callable[[], None]] = deque()
         self._writing: deque[tuple[Wait, Tensor]] = deque()
         sizes = [unit.numel for unit in units]
         self._room = max(3 * max(sizes), sum(sizes) // 4)
 
-    def take(self, unit: Unit, index: int, weight: Tensor) -> None:
-        """The hook of the leaf in segment `index`."""
-        grad, weight.grad = weight.grad, None
-        segment = unit.segments[index]
-        if self.weight is None:
-            raise FzeroError(
-                f"the loss function ran backward into {segment.leaf.path!r}; return the loss instead, "
-                "and use torch.autograd.grad for a gradient that the loss needs"
-            )
-        if grad is None:
-            return
-        if unit not in self._wanted:
-            self._make_room(unit)
-            self._wanted[unit] = set()
-        bucket = self._buckets.get(unit) or self._open(unit)
-        grad = grad.to_dense() if grad.is_sparse else grad.contiguous()
-        kernels.scale_into_(
-            bucket.flat[segment.start : segment.stop], grad, self.weight, add=index in bucket.written
-        )
-        bucket.written.add(index)
-        self.reached = True
-        direct = unit in self._direct
-        if self.last or not direct:
-            arrived = self._wanted[unit]
-            arrived.add(index)
-            if len(arrived) == len(unit.segments) and (self._store.plan.sharding.overlap or not direct):
-                self._ask(unit)
+    def watch(self, unit: Unit, leaves: Sequence[Tensor]) -> None:
+        """Makes the leaves that stand for the unit's segments send their gradients here."""
+        for leaf in leaves:
+            leaf.requires_grad = True
+        if unit in self._direct and len(leaves) >= _MANY and unit.numel < _TINY * len(leaves):
+            self._unhooked[unit] = leaves
+        else:
+            hooks = (partial(self._take, unit, index) for index in range(len(leaves)))
+            self._hooks += [
+                x.register_post_accumulate_grad_hook(h) for x, h in zip(leaves, hooks, strict=True)
+            ]
+
+    @contextmanager
+    def weighing(self, weight: Tensor | float) -> Iterator[None]:
+        """Surrounds a backward whose gradients count `weight` times."""
+        for unit, leaves in self._unhooked.items():
+            for index in (index for index, leaf in enumerate(leaves) if leaf.grad is not None):
+                raise _stray_backward(unit.segments[index])
+        self._weight = weight
+        try:
+            yield
+            for unit, leaves in self._unhooked.items():
+                self._collect(unit, leaves, weight)
+        finally:
+            self._weight = None
 
     def flush(self) -> None:
         """Ends a microbatch: asks for the units that some leaf's missing gradient has held up."""
@@ -117,9 +129,52 @@ class Reducer:
         self.wait()
 
     def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         self.wait()
         if self._pool.lent_bytes:  # the step failed
             self._pool.clear()
+
+    def _take(self, unit: Unit, index: int, leaf: Tensor) -> None:
+        grad, leaf.grad = leaf.grad, None
+        segment = unit.segments[index]
+        if self._weight is None:
+            raise _stray_backward(segment)
+        if grad is None:
+            return
+        bucket = self._bucket(unit)
+        part, grad = bucket.flat[segment.start : segment.stop], grad.to_dense().contiguous()
+        kernels.scale_into_(part, grad, self._weight, add=index in bucket.written)
+        bucket.written.add(index)
+        direct = unit in self._direct
+        if self.last or not direct:
+            arrived = self._wanted[unit]
+            arrived.add(index)
+            if len(arrived) == len(unit.segments) and (self._store.plan.sharding.overlap or not direct):
+                self._ask(unit)
+
+    def _collect(self, unit: Unit, leaves: Sequence[Tensor], weight: Tensor | float) -> None:
+        """Takes all the gradients of a unit in two operations, however many there are."""
+        grads = [leaf.grad for leaf in leaves]
+        if all(grad is None for grad in grads):
+            return
+        zeros, parts, end = leaves[0].new_zeros(unit.numel), [], 0
+        for segment, leaf, grad in zip(unit.segments, leaves, grads, strict=True):
+            if grad is not None:
+                parts += [zeros[end : segment.start]] if segment.start > end else []
+                parts.append(grad.to_dense() if grad.is_sparse else grad)
+                leaf.grad, end = None, segment.stop
+        bucket, joined = self._bucket(unit), _flatten_dense_tensors([*parts, zeros[end:]])
+        kernels.scale_into_(bucket.flat, joined, weight, add=bool(bucket.written))
+        bucket.written.update(range(len(leaves)))
+
+    def _bucket(self, unit: Unit) -> _Bucket:
+        """The bucket for a gradient that has come."""
+        self.reached = True
+        if unit not in self._wanted:
+            self._make_room(unit)
+            self._wanted[unit] = set()
+        return self._buckets.get(unit) or self._open(unit)
 
     def _make_room(self, unit: Unit) -> None:
         """Keeps units with unused leaves from piling up until the end of backward."""

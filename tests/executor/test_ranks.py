@@ -96,6 +96,42 @@ def test_a_module_with_activation_checkpoints_matches(ranks, stage, reentrant):
     ranks(2, check_recompute, stage, reentrant)
 
 
+def check_tiny_leaves(stage):
+    """A unit of many tiny leaves is collected at once, with gaps, missing and sparse gradients."""
+    torch.manual_seed(0)
+    model = nn.ModuleList([nn.Embedding(9, 7, sparse=True), *(nn.Linear(7, 7) for _ in range(30))])
+
+    def loss_of(layers, keys):
+        total = 0
+        for key in keys:
+            x = layers[0](torch.tensor([key % 9]))
+            for layer in list(layers)[1 + key % 3 :: 2 + key % 2]:
+                x = x + layer(x).tanh()
+            total = total + x.square().mean() / len(keys)
+        return total
+
+    tx = fz.chain(fz.accumulate(2), fz.sgd(0.01), fz.shard_optimizer(fz.zero(stage)))
+    params, apply = fz.from_module(model)
+    state, step = (
+        fz.init(tx, params, device="cpu"),
+        fz.make_step(tx, lambda p, key: loss_of(apply.bind(p), [key])),
+    )
+    with pytest.raises(fz.FzeroError, match="ran backward into"):
+        fz.make_step(tx, lambda p, _: (p["1.bias"].sum().backward(), p["2.bias"].sum())[1])(
+            state, torch.ones(2)
+        )
+    steps = [list(range(4 * i, 4 * i + 4)) for i in range(3)]
+    for keys in steps:
+        state, _ = step(state, fz.Microbatches(keys[fz.rank() :: 2]))
+    expected, _ = ref.train_reference(model, lambda m: torch.optim.SGD(m.parameters(), 0.01), loss_of, steps)
+    ref.assert_same_weights(state, expected)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 2])
+def test_many_tiny_leaves_match(ranks, stage):
+    ranks(2, check_tiny_leaves, stage)
+
+
 def watch_backward(stage, overlap, unused):
     """The collectives issued before backward reached the first layer, and the share of gradients held."""
     params = {
