@@ -5,6 +5,7 @@
 
 Both sides hold the same masters and Adam moments, sharded over the ranks, and both fsync their files. Runs
 alternate, and the median counts. A cold load follows the removal of the files from the page cache.
+`fz.load` returns a new state, so torch.distributed.checkpoint is timed both into new tensors and in place.
 """
 
 import argparse
@@ -73,7 +74,7 @@ def speed(root, gigabytes, repeats):
         "torch.distributed.checkpoint": (
             theirs,
             lambda: dcp.save(tensors, storage_writer=dcp.FileSystemWriter(theirs, sync_files=True)),
-            lambda: dcp.load(tensors, checkpoint_id=theirs),
+            lambda: dcp.load({k: torch.empty_like(t) for k, t in tensors.items()}, checkpoint_id=theirs),
         ),
     }
     seconds = defaultdict(list)
@@ -94,6 +95,10 @@ def speed(root, gigabytes, repeats):
             timed(f"load warm  {name}", load)
             if name == "fzero":
                 timed("snapshot   fzero", lambda: fz.save(ours, state, background=True)).result()
+            else:
+                evict(folder)
+                for cache in ("cold", "warm"):
+                    timed(f"load {cache}  {name}, in place", lambda: dcp.load(tensors, checkpoint_id=theirs))
             if fz.rank() == 0:
                 shutil.rmtree(folder)
                 os.sync()
@@ -102,7 +107,7 @@ def speed(root, gigabytes, repeats):
             f"{3 * leaves * LEAF_BYTES / 1e9:.2f} GB on {fz.world_size()} ranks; median (range) of {repeats}"
         )
         for name, times in sorted(seconds.items()):
-            print(f"{name:42}{statistics.median(times):6.2f} s ({min(times):.2f}-{max(times):.2f})")
+            print(f"{name:52}{statistics.median(times):6.2f} s ({min(times):.2f}-{max(times):.2f})")
 
 
 def export_memory(root):

@@ -7,11 +7,9 @@ are written once, against these classes.
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,10 +17,7 @@ from fzero.errors import FzeroError
 
 CHUNK_BYTES = 4 << 20  # Tensors move in runs of this size, so memory does not grow with the model.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_THREADS = 4
-
-Read = Callable[[], torch.Tensor]  # What it returns must not be modified.
-Key = TypeVar("Key")
+_AHEAD = 8  # chunks
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,18 @@ class Piece:
     rank: int
     start: int
     stop: int
-    read: Callable[[int, int], torch.Tensor] = field(repr=False, compare=False)  # Counts from `start`.
+    # Both take a range that counts from `start`. What `read` returns must not be modified.
+    read: Callable[[int, int], torch.Tensor] = field(repr=False, compare=False)
+    announce: Callable[[int, int], None] = field(default=lambda start, stop: None, repr=False, compare=False)
+
+
+class Chunk(NamedTuple):
+    piece: Piece
+    start: int
+    stop: int
+
+    def read(self) -> tuple[int, torch.Tensor]:
+        return self.piece.start + self.start, self.piece.read(self.start, self.stop)
 
 
 @dataclass(frozen=True)
@@ -52,16 +58,15 @@ class Stored:
     def numel(self) -> int:
         return math.prod(self.shape)
 
-    def reads(self, start: int, stop: int) -> Iterator[tuple[int, Read]]:
-        """The flat range [start, stop) in chunks: where each starts, and the function that reads it."""
+    def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
+        """The flat range [start, stop), in parts of bounded size."""
         for piece in self.pieces:
             low, high = max(start, piece.start) - piece.start, min(stop, piece.stop) - piece.start
-            for a, b in runs(low, high, self.dtype):
-                yield piece.start + a, partial(piece.read, a, b)
+            yield from (Chunk(piece, a, b) for a, b in runs(low, high, self.dtype))
 
     def whole(self, dtype: torch.dtype | None = None) -> torch.Tensor:
         out = torch.empty(self.numel, dtype=dtype or self.dtype, device="cpu")
-        for position, values in read_ahead(self.reads(0, self.numel)):
+        for position, values in read_ahead(self.chunks(0, self.numel)):
             out[position : position + len(values)] = values
         return out.view(self.shape)
 
@@ -137,16 +142,15 @@ def runs(start: int, stop: int, dtype: torch.dtype) -> Iterator[tuple[int, int]]
         start = end
 
 
-def read_ahead(reads: Iterable[tuple[Key, Read]]) -> Iterator[tuple[Key, torch.Tensor]]:
-    """Runs a few reads at once, so that the disk works while checksums are taken. The order is kept."""
-    window: deque[tuple[Key, Future[torch.Tensor]]] = deque()
-    with ThreadPoolExecutor(_THREADS) as pool:
-        for key, read in reads:
-            window.append((key, pool.submit(read)))
-            if len(window) > _THREADS:
-                first, values = window.popleft()
-                yield first, values.result()
-        yield from ((key, values.result()) for key, values in window)
+def read_ahead(chunks: Iterable[Chunk]) -> Iterator[tuple[int, torch.Tensor]]:
+    """Yields each chunk's position and values. Meanwhile the disk fetches the next ones."""
+    window: deque[Chunk] = deque()
+    for chunk in chunks:
+        chunk.piece.announce(chunk.start, chunk.stop)
+        window.append(chunk)
+        if len(window) > _AHEAD:
+            yield window.popleft().read()
+    yield from (chunk.read() for chunk in window)
 
 
 def joined(parts: Iterable[tuple[int, torch.Tensor]], start: int, numel: int) -> tuple[Piece, ...]:

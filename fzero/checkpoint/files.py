@@ -6,9 +6,8 @@ The safetensors library wants all tensors in memory at once, and knows no checks
 import json
 import math
 import os
-import zlib
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,13 @@ import torch
 
 from fzero.errors import FzeroError
 
+try:
+    from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment,unused-ignore]
+
 BLOCK_BYTES = 1 << 20
+_REQUEST_BYTES = 1 << 19  # Linux cuts a hint short at about the size of one disk request.
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -79,7 +84,7 @@ def write(path: Path, streams: Sequence[Stream]) -> tuple[dict[str, Any], dict[s
                     flushed = file.tell()
         file.flush()
         os.fsync(file.fileno())
-        return {"bytes": file.tell(), "header_bytes": len(header), "header_crc32": zlib.crc32(header)}, places
+        return {"bytes": file.tell(), "header_bytes": len(header), "header_crc32": crc32(header)}, places
 
 
 def _header(streams: Sequence[Stream]) -> bytes:
@@ -106,7 +111,7 @@ def _bytes(flat: torch.Tensor) -> memoryview:
 
 
 def _checksums(data: memoryview, block: int) -> list[int]:
-    return [zlib.crc32(data[at : at + block]) for at in range(0, len(data), block)]
+    return [crc32(data[at : at + block]) for at in range(0, len(data), block)]
 
 
 class CheckedFile:
@@ -124,7 +129,7 @@ class CheckedFile:
             size = self.path.stat().st_size
         if size != self._record["bytes"]:
             raise self._damaged(f"it has {size} bytes, but {self._record['bytes']} were written")
-        if zlib.crc32(_bytes(self._fetch(0, self._record["header_bytes"]))) != self._record["header_crc32"]:
+        if crc32(_bytes(self._fetch(0, self._record["header_bytes"]))) != self._record["header_crc32"]:
             raise self._damaged("its header does not match its checksum")
         self._checked = True
 
@@ -141,6 +146,13 @@ class CheckedFile:
         if _checksums(_bytes(data), self._block) != piece["crc32"][first:last]:
             raise self._damaged(f"{name} does not match its checksum")
         return data[start - low : stop - low].view(dtype)
+
+    def announce(self, piece: dict[str, Any], dtype: torch.dtype, start: int, stop: int) -> None:
+        """Starts the disk on elements that will be read soon. Any fault is left for that read to report."""
+        offset, end = (piece["offset"] + edge * dtype.itemsize for edge in (start, stop))
+        with suppress(OSError, AttributeError), open(self.path, "rb", buffering=0) as file:
+            for at in range(offset, end, _REQUEST_BYTES):
+                os.posix_fadvise(file.fileno(), at, min(_REQUEST_BYTES, end - at), os.POSIX_FADV_WILLNEED)
 
     def _fetch(self, offset: int, size: int) -> torch.Tensor:
         data = torch.empty(size, dtype=torch.uint8, device="cpu")

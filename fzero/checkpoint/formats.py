@@ -83,5 +83,5 @@ def open_checkpoint(root: Path, tag: str | int | None = None) -> Checkpoint:
 def verify(checkpoint: Checkpoint) -> None:
     """Reads every tensor, against every checksum that the format has."""
     archives.check(checkpoint.archives)
-    for _ in read_ahead(read for tensor in checkpoint.tensors for read in tensor.reads(0, tensor.numel)):
+    for _ in read_ahead(chunk for tensor in checkpoint.tensors for chunk in tensor.chunks(0, tensor.numel)):
         pass

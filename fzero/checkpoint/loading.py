@@ -101,8 +101,8 @@ def _successor(old: Store, sources: Sources, donate: bool) -> Store:
 
 def _read(sources: Sources, into: Store | None) -> None:
     """Reads and checks this rank's ranges."""
-    reads = (((e, at), read) for e, tensor in sources.items() for at, read in tensor.reads(e.start, e.stop))
-    for (entry, position), values in read_ahead(reads):
+    wanted = [(e, chunk) for e, tensor in sources.items() for chunk in tensor.chunks(e.start, e.stop)]
+    for (entry, _), (position, values) in zip(wanted, read_ahead(chunk for _, chunk in wanted), strict=True):
         if into is not None:
             into.entries[entry.path, entry.slot].write(position, values)
 

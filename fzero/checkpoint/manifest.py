@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from fzero.checkpoint.contents import Checkpoint, Piece, Stored, label
 from fzero.checkpoint.files import DTYPES, CheckedFile, damaged, naming
 from fzero.errors import FzeroError
@@ -64,13 +66,15 @@ def _checkpoint(folder: Path, body: dict[str, Any]) -> Checkpoint:
 
 def _tensor(record: dict[str, Any], files: dict[str, CheckedFile]) -> Stored:
     path, slot, dtype = record["path"], record["slot"], DTYPES[record["dtype"]]
-    pieces = tuple(
-        Piece(p["rank"], p["start"], p["stop"], partial(files[p["file"]].read, label(slot, path), p, dtype))
-        for p in record["pieces"]
-    )
+    pieces = tuple(_piece(label(slot, path), p, dtype, files[p["file"]]) for p in record["pieces"])
     sample = tuple(record["sample"]) if "sample" in record else None
     shape, aliases = tuple(record["shape"]), tuple(record["aliases"])
     return Stored(path, slot, record["kind"], shape, dtype, pieces, aliases, sample)
+
+
+def _piece(name: str, record: dict[str, Any], dtype: torch.dtype, file: CheckedFile) -> Piece:
+    read, announce = partial(file.read, name, record, dtype), partial(file.announce, record, dtype)
+    return Piece(record["rank"], record["start"], record["stop"], read, announce)
 
 
 def inside(folder: Path, name: str, named_by: Path) -> Path:

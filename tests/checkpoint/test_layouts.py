@@ -111,7 +111,7 @@ def load_all(root, pairs):
 PAIRS = [(to, world, of) for to in LAYOUTS for world in WORLDS for of in LAYOUTS if to[2] == of[2]]
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("world", WORLDS)
 def test_every_layout_loads_into_every_other(ranks, saved, world, stride):
     root, results = saved
