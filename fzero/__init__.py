@@ -64,6 +64,7 @@ __all__ = [
     "mixed_precision",
     "muon",
     "partition",
+    "plan",
     "rank",
     "rule",
     "save",
@@ -84,6 +85,7 @@ _LAZY = {
     "from_deepspeed": "fzero.interop",
     "from_ort": "fzero.interop",
     "load": "fzero.checkpoint",
+    "plan": "fzero.planner",
     "save": "fzero.checkpoint",
 }
 
@@ -91,6 +93,7 @@ if TYPE_CHECKING:
     from fzero import extras
     from fzero.checkpoint import aggregate, load, save
     from fzero.interop import from_deepspeed, from_ort
+    from fzero.planner import plan
 else:
 
     def __getattr__(name: str) -> Any:

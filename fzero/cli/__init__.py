@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from fzero.errors import FzeroError
 
-COMMANDS = ("demo", "check", "inspect", "export")
+COMMANDS = ("demo", "plan", "check", "inspect", "export")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,6 +11,8 @@ from torch import Tensor
 from fzero.comm.groups import native_forced
 
 Wait = Callable[[], Any]
+# Sends between pairs cost the host two calls a peer, so larger groups take gloo's own collectives.
+_PAIRWISE_RANKS = 32
 
 # torch 2.13 renamed these two, and warns about the old names.
 _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -51,7 +53,7 @@ class Group:
         self.size: int = 1 if self.alone else process_group.size()
         # gloo's own all-gather and reduce-scatter take four times as long as sends between pairs.
         gloo = not self.alone and (backend or dist.get_backend(process_group)) == "gloo"
-        self._pairwise = gloo and not native_forced()
+        self._pairwise = gloo and self.size <= _PAIRWISE_RANKS and not native_forced()
         # gloo locks a connection while it writes, and spins meanwhile to read. So each direction has its own.
         self._lanes = (process_group, twin or process_group)
 
@@ -107,15 +109,14 @@ class Group:
 
         return wait
 
-    def all_to_all(self, parts: Sequence[Tensor], sizes: Sequence[int]) -> Sequence[Tensor]:
-        """Sends `parts[r]` to rank r, and returns what each rank sent here. It blocks."""
+    def all_to_all(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor:
+        """Sends the next `sent_sizes[r]` elements to rank r, and returns `sizes[r]` from each. It blocks."""
         if self.alone:
-            return parts
-        sent = torch.cat(list(parts))
+            return sent
         received = sent.new_empty(sum(sizes))
-        self._count("all_to_all", sent, sent.nbytes - parts[self.rank].nbytes)
-        dist.all_to_all_single(received, sent, list(sizes), [len(part) for part in parts], self._group)
-        return received.split(list(sizes))
+        self._count("all_to_all", sent, sent.nbytes - sent_sizes[self.rank] * sent.itemsize)
+        dist.all_to_all_single(received, sent, sizes, sent_sizes, self._group)
+        return received
 
     def all_reduce_rows(self, matrix: Tensor) -> Wait:
         """Like `all_reduce`, but only the rows that hold something travel. It waits for the device."""
@@ -126,8 +127,10 @@ class Group:
         if self.alone or sum(sizes) >= len(matrix):
             return self.all_reduce(matrix)
         width = matrix.shape[1]
-        indices = self.all_to_all([rows] * self.size, sizes)
-        values = self.all_to_all([matrix[rows].flatten()] * self.size, [size * width for size in sizes])
+        indices, values = (
+            self.all_to_all(x.repeat(self.size), [len(x)] * self.size, lengths).split(lengths)
+            for x, lengths in ((rows, sizes), (matrix[rows].flatten(), [size * width for size in sizes]))
+        )
         matrix[rows] = 0
         for index, value in zip(indices, values, strict=True):  # in rank order, so all get the same bits
             matrix[index] += value.view(-1, width)

@@ -13,8 +13,8 @@ from torch._utils import _flatten_dense_tensors
 
 import fzero_kernels as kernels
 from fzero.comm.agenda import Agenda, Task
-from fzero.comm.collectives import Wait
 from fzero.errors import FzeroError
+from fzero.executor.spill import Spill
 from fzero.executor.store import Store
 from fzero.layout.spec import Sharded
 from fzero.layout.units import Segment, Unit, cut
@@ -66,7 +66,7 @@ class Reducer:
         self._wanted: dict[Unit, set[int]] = {}
         self._filled: set[Unit] = set()
         self._flying: deque[Callable[[], None]] = deque()
-        self._writing: deque[tuple[Wait, Tensor]] = deque()
+        self._spill = Spill(store, agenda, self.squares)
         sizes = [unit.numel for unit in units]
         self._room = max(3 * max(sizes), sum(sizes) // 4)
 
@@ -104,8 +104,7 @@ class Reducer:
 
     def wait(self) -> None:
         self._land(keep=0)
-        while self._writing:
-            self._retire()
+        self._spill.wait()
 
     def finish(self) -> None:
         """Leaves the sum over all ranks in the slabs. All ranks call it."""
@@ -118,12 +117,13 @@ class Reducer:
                 if unit not in self._filled:
                     home.zero_()
                 waits += [replicas.all_reduce(home)] if spread else []
-            elif spread or unit not in self._filled:
-                total = self._pool.take(len(unit.owned), unit.style.grad_dtype).zero_()
-                if unit in self._filled:
-                    self._read(unit, total)
-                    replicas.all_reduce(total)()
-                self._write(unit, total, total)
+            elif unit not in self._filled:
+                zeros = self._pool.take(len(unit.owned), unit.style.grad_dtype).zero_()
+                self._spill.land(unit, zeros, zeros, add=False)
+            elif spread:
+                total = self._spill.read(unit)
+                replicas.all_reduce(total)()
+                self._spill.land(unit, total, total, add=False)
         for wait in waits:
             wait()
         self.wait()
@@ -229,7 +229,7 @@ class Reducer:
             summed()
             self._pool.give(scratch)
             if home is None:
-                return self._offload(unit, total, wire, add)
+                return self._spill.land(unit, total, wire, add)
             if not landed:
                 kernels.scale_into_(home, total, 1.0, add=add)
             self._pool.give(wire)
@@ -241,34 +241,3 @@ class Reducer:
     def _land(self, keep: int) -> None:
         while len(self._flying) > keep:
             self._flying.popleft()()
-
-    def _offload(self, unit: Unit, total: Tensor, wire: Tensor, add: bool) -> None:
-        if not add and total.dtype == unit.style.grad_dtype:
-            return self._write(unit, total, wire)
-        staged = self._pool.take(len(total), unit.style.grad_dtype)
-        if add:
-            self._read(unit, staged)
-        kernels.scale_into_(staged, total, 1.0, add=add)
-        self._pool.give(wire)
-        self._write(unit, staged, staged)
-
-    def _read(self, unit: Unit, out: Tensor) -> None:
-        with self._agenda.deferring():
-            self._store.slab(unit, "grad").read(unit.owned, out)()
-
-    def _write(self, unit: Unit, total: Tensor, buffer: Tensor) -> None:
-        """Sends a sum to its offloaded slab. Its squares are taken now, which saves reading it back."""
-        store = self._store
-        pieces = list(unit.pieces(unit.owned))
-        if pieces and store.site.primary(unit):
-            numbers = [store.plan.numbers[segment.leaf.path] for segment, _ in pieces]
-            self.squares[numbers] = kernels.sum_squares([cut(total, unit.owned, part) for _, part in pieces])
-        self._writing.append((store.slab(unit, "grad").write(unit.owned, total), buffer))
-        while len(self._writing) > 2:
-            self._retire()
-
-    def _retire(self) -> None:
-        written, buffer = self._writing.popleft()
-        with self._agenda.deferring():
-            written()
-        self._pool.give(buffer)

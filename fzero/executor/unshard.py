@@ -1,11 +1,11 @@
 """Turns shares into whole tensors."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +14,8 @@ from fzero.executor.call import meet, team_of
 from fzero.executor.entries import Entry
 from fzero.executor.state import TrainState, share_of, store_of
 from fzero.executor.store import Store
-from fzero.layout.units import Segment, Unit
+from fzero.layout.tree import Leaf
+from fzero.layout.units import Unit
 
 
 def whole(store: Store, entry: Entry, share: Tensor) -> Tensor:
@@ -32,48 +33,42 @@ def whole(store: Store, entry: Entry, share: Tensor) -> Tensor:
 def to_owners(store: Store, shares: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
     """Joins each leaf's shares on the rank that holds the shard `owners[path]`."""
     joined = {}
-    for unit, segments in _by_unit(store, owners).items():
-        owned = [[s for s in segments if owners[s.leaf.path] == shard] for shard in range(unit.shards)]
-        sizes = [
-            [len(s.within(unit.span(unit.home, shard))) for s in owned[unit.shard]]
-            for shard in range(unit.shards)
-        ]
-        nothing = shares[segments[0].leaf.path][:0]
-        sent = [torch.cat([nothing, *(shares[s.leaf.path] for s in theirs)]) for theirs in owned]
-        received = store.site.shards(unit).all_to_all(sent, [sum(each) for each in sizes])
-        pieces = [part.split(each) for part, each in zip(received, sizes, strict=True)]
-        for index, segment in enumerate(owned[unit.shard]):
-            joined[segment.leaf.path] = torch.cat([each[index] for each in pieces]).view(segment.leaf.shape)
+    for unit, paths, mine, held, owned in _routes(store, owners):
+        sent = torch.cat([shares[path] for path in paths])
+        # Shards follow one another in the unit, so what arrives is this rank's leaves, end to end.
+        received = store.site.shards(unit).all_to_all(sent, held, owned)
+        parts = received.split([leaf.numel for leaf in mine]) if mine else ()
+        joined |= {leaf.path: part.view(leaf.shape) for leaf, part in zip(mine, parts, strict=True)}
     return joined
 
 
 def from_owners(
     store: Store, joined: Mapping[str, Tensor], owners: Mapping[str, int], like: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
-    """The reverse of `to_owners`. `like` holds shares of the right dtype."""
+    """The reverse of `to_owners`. `like` holds shares of the right size and dtype."""
     shares: dict[str, Tensor] = {}
-    for unit, segments in _by_unit(store, owners).items():
-        owned = [[s for s in segments if owners[s.leaf.path] == shard] for shard in range(unit.shards)]
-        sent = []
-        for shard in range(unit.shards):
-            parts = [(s, s.within(unit.span(unit.home, shard))) for s in owned[unit.shard]]
-            pieces = [
-                joined[s.leaf.path].reshape(-1)[part.start - s.start : part.stop - s.start]
-                for s, part in parts
-            ]
-            sent.append(torch.cat([like[segments[0].leaf.path][:0], *pieces]))
-        sizes = [[len(s.within(unit.owned)) for s in theirs] for theirs in owned]
-        received = store.site.shards(unit).all_to_all(sent, [sum(each) for each in sizes])
-        for theirs, part, each in zip(owned, received, sizes, strict=True):
-            shares.update(zip((s.leaf.path for s in theirs), part.split(each) if each else (), strict=True))
+    for unit, paths, mine, held, owned in _routes(store, owners):
+        sent = torch.cat([like[paths[0]][:0], *(joined[leaf.path].reshape(-1) for leaf in mine)])
+        received = store.site.shards(unit).all_to_all(sent, owned, held)
+        shares.update(zip(paths, received.split([len(like[path]) for path in paths]), strict=True))
     return shares
 
 
-def _by_unit(store: Store, paths: Mapping[str, int]) -> dict[Unit, list[Segment]]:
-    segments = defaultdict(list)
-    for unit, segment in (store.plan.places[path] for path in paths):
-        segments[unit].append(segment)
-    return segments
+def _routes(
+    store: Store, owners: Mapping[str, int]
+) -> Iterator[tuple[Unit, list[str], list[Leaf], list[int], list[int]]]:
+    """Each unit, its paths by owner, this rank's leaves, and by shard what is held for it and owned of it."""
+    for unit in dict.fromkeys(store.plan.places[path][0] for path in owners):
+        segments = [s for s in unit.segments if s.leaf.path in owners]
+        mine = [s for s in segments if owners[s.leaf.path] == unit.shard]
+        edges = np.arange(unit.shards + 1) * len(unit.owned)
+        held, owned = np.zeros((2, unit.shards), dtype=np.int64)
+        for segment in segments:
+            held[owners[segment.leaf.path]] += len(segment.within(unit.owned))
+        for segment in mine:
+            owned += np.diff(edges.clip(segment.start, segment.stop))
+        paths = sorted((s.leaf.path for s in segments), key=owners.__getitem__)
+        yield unit, paths, [s.leaf for s in mine], held.tolist(), owned.tolist()
 
 
 def _join(
