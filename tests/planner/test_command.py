@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from fzero.cli import main
+
+
+def run(capsys, *arguments):
+    assert main(["plan", *map(str, arguments)]) == 0
+    return capsys.readouterr().out
+
+
+def test_the_table_says_which_stages_fit(capsys):
+    out = run(capsys, "100M", "--world-size", 8, "--grad-dtype", "bf16", "--device-memory", "0.5GiB")
+    rows = [line.split() for line in out.splitlines() if line.startswith("zero")]
+    assert [(row[0], round(float(row[1]), 1 if row[2] == "GB" else 0), row[-1]) for row in rows] == [
+        ("zero(0)", 1.6, "no"),
+        ("zero(1)", 550, "no"),
+        ("zero(2)", 375, "yes"),
+        ("zero(3)", 200, "yes"),
+    ]
+
+
+def test_json_holds_bytes_and_each_offload(capsys):
+    arguments = "1,572,864 --world-size 2 --stage 3 --offload host disk --disk-memory 1MB --json"
+    rows = {row["spec"]: row for row in json.loads(run(capsys, *arguments.split()))}
+    assert [name for name, row in rows.items() if not row["fits"]] == [
+        "zero(3), optimizer on disk",
+        "zero(3), all on disk",
+    ]
+    row = rows["zero(3), all on host"]
+    assert row["state"]["params"] == {"device": 0, "host": 1_572_864, "disk": 0}
+    assert row["sent_bytes"] == sum(each["calls"] * each["sent_bytes"] for each in row["collectives"]) > 0
+
+
+def test_details_list_the_collectives(capsys):
+    out = run(capsys, "1e4", "--world-size", 2, "--stage", 2, "--details")
+    assert "reduce_scatter float32" in out and "fits" not in out
+
+
+def test_a_hugging_face_config_gives_its_model_with_tied_weights_once(capsys, tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}')
+    (row,) = json.loads(run(capsys, tmp_path, "--world-size", 8, "--stage", 3, "--json"))
+    assert row["parameters"] == 124_439_808 and row["fits"] is None
+    (tmp_path / "config.json").write_text('{"model_type": "unheard-of"}')
+    assert main(["plan", str(tmp_path / "config.json"), "--world-size", "2"]) == 1
+    assert "cannot build a model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("7X --world-size 2", "a count such as"),
+        ("0 --world-size 2", "at least 1"),
+        ("1k --world-size 0", "world_size"),
+        ("1k --world-size 2 --device-memory 80", "with its unit"),
+    ],
+)
+def test_bad_arguments_end_with_one_line(capsys, arguments, message):
+    assert main(["plan", *arguments.split()]) == 1
+    assert message in capsys.readouterr().err
