@@ -131,7 +131,7 @@ class RamSlab(Slab):
             return lambda: None
         copied = _cross(dst, src, _queued(dst if dst.is_cuda else src), *self._last)
         self._last = [copied]
-        return lambda: (copied.synchronize(), dst, src)
+        return lambda kept=(dst, src): copied.synchronize()  # type: ignore[misc]
 
 
 class DiskSlab(Slab):

@@ -1,4 +1,4 @@
-"""Transfers between a GPU and the host: on a real GPU, and on a stand-in whose streams run as late as they may."""
+"""Transfers between GPU and host: on a real GPU, and on a stand-in whose streams run as late as they may."""
 
 import threading
 from contextlib import contextmanager

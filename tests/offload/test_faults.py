@@ -102,7 +102,8 @@ import sys, torch, fzero as fz
 disk = fz.Disk(sys.argv[1])
 for optimizer in (fz.adam(0.5), fz.lamb(0.5)):
     for memory in (fz.Host(), disk):
-        tx = fz.chain(optimizer, fz.shard_optimizer(fz.zero(3, offload_optimizer=memory, offload_params=memory)))
+        spec = fz.zero(3, offload_optimizer=memory, offload_params=memory)
+        tx = fz.chain(optimizer, fz.shard_optimizer(spec))
         state = fz.init(tx, {"w": torch.full((5000,), 4.0)}, device="cpu")
         state, _ = fz.make_step(tx, lambda params, _: params["w"].sum())(state, None)
         print(round(state.params["w"].mean().item(), 3), end=" ")
