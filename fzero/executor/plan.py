@@ -14,7 +14,7 @@ from fzero.executor.stages import Cohort, Job, Stage, lower_jobs, lower_rules
 from fzero.layout.mesh import Mesh
 from fzero.layout.spec import Disk, Host, Memory, Placement, Replicated, Sharded, ShardSpec, memory_of
 from fzero.layout.tree import Leaf, Tree, first_matches
-from fzero.layout.units import Segment, Style, Unit, named_units, pack
+from fzero.layout.units import Segment, Style, Unit, layer_of, named_units, pack
 from fzero.storage.slab import SlabSpec, spend_caches
 from fzero.transforms.optimizers import Optimizer
 from fzero.transforms.precision import Precision
@@ -90,7 +90,14 @@ class Plan:
         sizes = [unit.nbytes for unit in self.units if unit.lazy] or [0]
         ahead, resident = self.sharding.prefetch_bytes, self.sharding.resident_bytes
         ahead = max(*sizes, 2 * median_high(sizes)) if ahead is None else ahead
-        return ahead * self.sharding.overlap, 3 * median_high(sizes) if resident is None else resident
+        if resident is None:
+            # A recomputed block is used forwards and then backwards. If it stays, it is gathered once.
+            layers: Counter[str] = Counter()
+            for unit in (unit for unit in self.units if unit.lazy and self.trained):
+                layers.update(dict.fromkeys({layer_of(s.leaf) for s in unit.segments}, unit.nbytes))
+            blocks = [size for name, size in layers.items() if name[-1].isdigit()] or [0]
+            resident = max(3 * median_high(sizes), min(max(blocks), sum(sizes) // 4))
+        return ahead * self.sharding.overlap, resident
 
     @cached_property
     def report_dtype(self) -> torch.dtype:

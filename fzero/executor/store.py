@@ -133,20 +133,13 @@ class Store:
         for path, (unit, segment) in self.plan.places.items():
             leaf, part = segment.leaf, segment.within(unit.owned)
             held = (part.start - segment.start, part.stop - segment.start)
-            about: tuple[bool, bool, tuple[str, ...], bool] = (
-                self.site.primary(unit),
-                len(unit.owned) < unit.numel,
-                leaf.aliases,
-                leaf.persistent,
-            )
+            about = (self.site.primary(unit), len(unit.owned) < unit.numel, leaf.aliases, leaf.persistent)
             for slot in ("param", *dict(unit.style.slots)):
                 slab = self.slab(unit, "master" if slot == "param" else slot)
                 kind = leaf.kind if slot == "param" else "optimizer"
                 yield Entry(path, slot, kind, leaf.shape, slab.dtype, *held, *about, slab, segment.start)
         for f in (f for jobs in self.plan.jobs.values() for job in jobs for f in job.fields):
             primary = self.team.rank == 0 if f.divided is None else self.site.primary(f.divided)
-            about = (primary, f.divided is not None, (), True)
+            held, divided = (f.span.start, f.span.stop), f.divided is not None
             slab = self.slabs[f.path, f.slot]
-            yield Entry(
-                f.path, f.slot, "optimizer", f.shape, f.dtype, f.span.start, f.span.stop, *about, slab, 0
-            )
+            yield Entry(f.path, f.slot, "optimizer", f.shape, f.dtype, *held, primary, divided, (), True, slab, 0)

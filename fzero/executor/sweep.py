@@ -46,6 +46,7 @@ def resident_squares(store: Store, squares: Tensor) -> Tensor:
         store.cache["squares"] = [
             (leaf_numbers(store, each, store.device), kernels.TensorList(each.values()))
             for each in pieces.values()
+            if each  # a rank may hold padding alone
         ]
     for numbers, tensors in store.cache["squares"]:
         squares.index_copy_(0, numbers, kernels.sum_squares(tensors))

@@ -127,7 +127,7 @@ def pack(
         group, size = filling.get((style, name), ([], 0))
         full = size + leaf.numel > capacity(style)
         if not group or (
-            name is None and (full or (size >= _LAYER_SIZE and _layer(leaf) != _layer(group[-1])))
+            name is None and (full or (size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])))
         ):
             group, size = [], 0
             groups.append(group)
@@ -138,7 +138,8 @@ def pack(
     )
 
 
-def _layer(leaf: Leaf) -> str:
+def layer_of(leaf: Leaf) -> str:
+    """The path up to its first number, which in most models names a block."""
     numbered = re.match(r"\D*\d+", leaf.path)
     return numbered.group() if numbered else leaf.path.partition(".")[0]
 

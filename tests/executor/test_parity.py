@@ -160,3 +160,31 @@ def test_a_steady_step_sends_what_the_zero_paper_says(ranks, stage, passes, vote
     for sent, voted in ranks(3, steady_traffic, stage, 4):
         assert 0.9 * passes < sent < passes * (1.0 if stage == 3 else 1.01)
         assert voted == votes
+
+
+class Wide(torch.nn.Module):
+    """Blocks of six units each, all recomputed."""
+
+    def __init__(self):
+        super().__init__()
+        layers = [[torch.nn.Linear(32, 32, bias=False) for _ in range(6)] for _ in range(8)]
+        self.blocks = torch.nn.ModuleList(torch.nn.Sequential(*each) for each in layers)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = torch.utils.checkpoint.checkpoint(block, x, use_reentrant=False)
+        return x.sum()
+
+
+def recomputed_traffic():
+    tx = fz.chain(fz.sgd(0.1), fz.shard_optimizer(fz.zero(3)))
+    params, apply = fz.from_module(Wide())
+    state = fz.init(tx, params, device="cpu")
+    for _ in range(2):
+        sent = traffic.sent_bytes
+        state, _ = fz.make_step(tx, apply)(state, torch.ones(2, 32))
+    return (traffic.sent_bytes - sent) / (4 * 48 * 32 * 32 / 2)
+
+
+def test_recomputation_gathers_nothing_a_third_time(ranks):
+    assert all(2.5 < passes <= 3 for passes in ranks(2, recomputed_traffic))
