@@ -2,7 +2,7 @@
 
     python benchmarks/compare.py [--measure time] [--tokens 512] [--json FILE] [--plot FILE]
     torchrun --nproc-per-node 8 benchmarks/compare.py --dtype bf16 --tokens 4096
-    python benchmarks/compare.py --only 'fzero-*' ddp ddp:bucket_mb=100,keep_grads=True
+    python benchmarks/compare.py --only 'fzero-*' ddp ddp:bucket_mb=100
 
 Time is measured in heats, one for each stage, because all contenders at once would not fit in memory.
 Within a heat they take turns step by step, and a ratio never spans two heats. Memory is measured in a fresh

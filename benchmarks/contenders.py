@@ -44,7 +44,9 @@ class Workload:
         torch.manual_seed(0)
         sizes = {name: getattr(self, name) for name in ("vocab", "width", "layers", "heads")}
         with device:
-            return GPT(**sizes, context=self.length)
+            model = GPT(**sizes, context=self.length)
+        # DeepSpeed makes its masters from the rounded weights, so all start from those.
+        return model.to(DTYPES[self.dtype]).float()
 
     def batch(self, number, rank, device):
         """Tokens of a skewed distribution, so that there is something to learn within a few steps."""
@@ -69,7 +71,7 @@ def backward(model, tokens, work, *, autocast=False, scope=lambda last: contextl
     return total
 
 
-def torch_step(model, optimizer, work, *, keep_grads=False, **options):
+def torch_step(model, optimizer, work, **options):
     params = list(model.parameters())
 
     def step(tokens):
@@ -77,7 +79,7 @@ def torch_step(model, optimizer, work, *, keep_grads=False, **options):
         if work.clip:
             torch.nn.utils.clip_grad_norm_(params, work.clip, foreach=True)
         optimizer.step()
-        optimizer.zero_grad(set_to_none=not keep_grads)
+        optimizer.zero_grad()
         return loss
 
     return step
@@ -122,7 +124,7 @@ def fzero(model, work, stage, **settings):
     return step
 
 
-def ddp(model, work, stage, *, bucket_mb=25, keep_grads=False, compress=True, bucket_view=True):
+def ddp(model, work, stage, *, bucket_mb=25, compress=True, bucket_view=True):
     """DDP, and at stage 1 ZeroRedundancyOptimizer, whose overlap with DDP cannot clip."""
     from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
     from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -144,7 +146,7 @@ def ddp(model, work, stage, *, bucket_mb=25, keep_grads=False, compress=True, bu
         return contextlib.nullcontext() if last else wrapped.no_sync()
 
     autocast = work.dtype != "fp32"
-    return torch_step(wrapped, optimizer, work, keep_grads=keep_grads, autocast=autocast, scope=scope)
+    return torch_step(wrapped, optimizer, work, autocast=autocast, scope=scope)
 
 
 def fsdp2(model, work, stage, *, prefetch=4, blocks=1, no_sync=True):
@@ -240,8 +242,8 @@ CONTENDERS = {
     for each in (
         Contender("compute", 0, compute, "torch"),
         *(Contender(f"fzero-{stage}", stage, fzero, "fzero") for stage in range(4)),
-        Contender("ddp", 0, ddp, lean={"keep_grads": True}),
-        Contender("zero-redundancy", 1, ddp, lean={"keep_grads": True}),
+        Contender("ddp", 0, ddp),
+        Contender("zero-redundancy", 1, ddp),
         *(
             Contender(f"fsdp2-{stage}", stage, fsdp2, lean={"prefetch": 0, "no_sync": False})
             for stage in (2, 3)

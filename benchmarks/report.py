@@ -18,7 +18,7 @@ SPEED_TARGETS = {
     ("fzero-3", "fsdp2-3"): [2.0, 3.0],
 }
 MEMORY_TARGETS = {"fzero-1": 12.7, "fzero-2": 11.4, "fzero-3": 9.5}
-LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 2e-2}  # relative, at every step
+LOSS_TOLERANCE = {"fp32": 1e-4, "bf16": 5e-3}  # relative, at every step
 
 
 def versions():

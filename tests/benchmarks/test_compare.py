@@ -23,7 +23,9 @@ def single_process_losses(results):
     optimizer, losses = torch.optim.AdamW(model.parameters(), **contenders.ADAMW), []
     for number in range(4):
         tokens = torch.cat([work.batch(number, rank, cpu) for rank in range(results["ranks"])])
-        loss = torch.nn.functional.cross_entropy(model(tokens[:, :-1]).mT, tokens[:, 1:])
+        with torch.autocast("cpu", torch.bfloat16, enabled=work.dtype == "bf16"):
+            logits = model(tokens[:, :-1])
+        loss = torch.nn.functional.cross_entropy(logits.float().mT, tokens[:, 1:])
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
