@@ -150,7 +150,7 @@ def _nested(file: Path) -> _Rank:
     try:
         import h5py
     except ImportError as error:
-        raise FzeroError(f"{file} is an HDF5 file; install fzero[hdf5] to read it") from error
+        raise FzeroError(f"{file} is an HDF5 file; run `pip install h5py` to read it") from error
     with naming("read", file):
         root = h5py.File(file, "r")  # It stays open for as long as a piece refers to it.
         options = {name: _plain(value[()]) for name, value in root["trainer_options"].items()}

@@ -26,6 +26,7 @@ CALLS = (
     "in_step",
     "save",
     "load",
+    "Preemption.requested",
 )
 _BALLOT = 4
 _HOST = torch.device("cpu")

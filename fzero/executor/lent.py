@@ -43,9 +43,9 @@ class Lent(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
-    def of(values: Tensor, path: str) -> "Lent":
-        lent: Any = Tensor._make_subclass(Lent, values)
-        lent.path = path
+    def of(values: Tensor, path: str, role: Role | None = None, requires_grad: bool = False) -> "Lent":
+        lent: Any = Tensor._make_subclass(Lent, values, requires_grad)
+        lent.path, lent.role = path, role
         return lent
 
     def check_writable(self) -> None:

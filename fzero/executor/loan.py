@@ -25,7 +25,6 @@ class Loan:
         self.reducer = Reducer(store, agenda) if training else None
         self.buffers: dict[Unit, Tensor] = {}
         self._whole: list[Lent] = []
-        self._versions: list[int] = []
         tensors: dict[str, Tensor] = {}
         with torch.inference_mode(False):
             for unit in store.plan.units:
@@ -37,30 +36,31 @@ class Loan:
         if unit.style.kind == "buffer":
             self.buffers[unit] = flat = self.store.slab(unit, "weights").get(range(unit.numel)).clone()
             return _views(unit, flat)
+        reducer = self.reducer if unit.style.kind == "trained" else None
         leaves: list[Lent]
         if unit.lazy:
             leaves = [self.gatherer.lazy(unit, segment) for segment in unit.segments]
+            for leaf in leaves:
+                leaf.role, leaf.requires_grad = self.role, reducer is not None
         else:
             if unit not in self.store.cache:
                 self.store.cache[unit] = _views(unit, self.store.slab(unit, "weights").get(range(unit.numel)))
-            views = zip(self.store.cache[unit], unit.segments, strict=True)
-            leaves = [Lent.of(view, segment.leaf.path) for view, segment in views]
+            views, role, trains = self.store.cache[unit], self.role, reducer is not None
+            leaves = [
+                Lent.of(x, s.leaf.path, role, trains) for x, s in zip(views, unit.segments, strict=True)
+            ]
             self._whole += leaves
-            self._versions += [leaf._version for leaf in leaves]
-        for leaf in leaves:
-            leaf.role = self.role
-        if self.reducer is not None and unit.style.kind == "trained":
-            self.reducer.watch(unit, leaves)
+        if reducer is not None:
+            reducer.watch(unit, leaves)
         return leaves
 
     def check(self) -> None:
         """Finds the writes that a lent tensor cannot refuse: those through a view or a function."""
-        written = [
-            x.path for x, version in zip(self._whole, self._versions, strict=True) if x._version != version
-        ]
+        written = [leaf.path for leaf in self._whole if leaf._version]
         for path in written:
-            self.store.stale = True
-            if not self.store.has_master(self.store.plan.places[path][0]):
+            unit, self.store.stale = self.store.plan.places[path][0], True
+            self.store.cache.pop(unit, None)  # new views count from 0 again
+            if not self.store.has_master(unit):
                 self.store.broken = f"the only copy of {path!r} was written to inside a call"
         if written:
             raise written_error(written[0])

@@ -132,7 +132,7 @@ class Apply:
             raise FzeroError(
                 f"params lacks {error.args[0]!r}; pass the dict that belongs to this module"
             ) from None
-        return [value.value if isinstance(value, Frozen | Buffer) else value for value in values]
+        return [value.value if type(value) in (Frozen, Buffer) else value for value in values]
 
     def _bind(
         self, tensors: list[Tensor], role: Role | None, training: bool | None

@@ -21,6 +21,7 @@ from fzero.layout.units import Segment, Unit, cut
 
 # For a unit of many tiny leaves, hooks cost more than an early start of its reduction gains.
 _MANY, _TINY = 16, 1 << 13
+_FLYING = 2  # with fewer, ranks stall on each other; more only cost memory
 
 
 @dataclass
@@ -65,15 +66,14 @@ class Reducer:
         # The segments that came since this rank last asked for their unit, oldest unit first.
         self._wanted: dict[Unit, set[int]] = {}
         self._filled: set[Unit] = set()
-        self._flying: deque[Callable[[], None]] = deque()
+        # Reductions under way, and whether each holds borrowed memory.
+        self._flying: deque[tuple[Callable[[], None], bool]] = deque()
         self._spill = Spill(store, agenda, self.squares)
         sizes = [unit.numel for unit in units]
         self._room = max(3 * max(sizes), sum(sizes) // 4)
 
     def watch(self, unit: Unit, leaves: Sequence[Tensor]) -> None:
-        """Makes the leaves that stand for the unit's segments send their gradients here."""
-        for leaf in leaves:
-            leaf.requires_grad = True
+        """Has the gradients of the leaves that stand for the unit's segments sent here."""
         if unit in self._direct and len(leaves) >= _MANY and unit.numel < _TINY * len(leaves):
             self._unhooked[unit] = leaves
         else:
@@ -234,10 +234,11 @@ class Reducer:
                 kernels.scale_into_(home, total, 1.0, add=add)
             self._pool.give(wire)
 
-        self._flying.append(land)
+        self._flying.append((land, bool(len(scratch)) or not (unit in self._direct and landed)))
         # With nobody to wait for, an offloaded gradient can start on its way at once.
-        self._land(keep=int(store.plan.sharding.overlap and not group.alone))
+        self._land(keep=_FLYING if store.plan.sharding.overlap and not group.alone else 0)
 
     def _land(self, keep: int) -> None:
-        while len(self._flying) > keep:
-            self._flying.popleft()()
+        """Waits for the oldest reductions until at most `keep` hold memory, or with 0 for all."""
+        while self._flying and (not keep or sum(borrows for _, borrows in self._flying) > keep):
+            self._flying.popleft()[0]()

@@ -36,6 +36,11 @@ class _Mold:
         self.others = [
             name for name, each in vars(module).items() if name not in empty and id(each) in copied
         ]
+        # For most modules the table of weights is all that differs, so it has a short way of its own.
+        self.weights: list[tuple[str, int]] | None = None
+        table = module._parameters
+        if self.others == ["_parameters"] and all(x is None or id(x) in copied for x in table.values()):
+            self.others, self.weights = [], [(name, id(weight)) for name, weight in table.items()]
 
     def cast(self) -> tuple[nn.Module, dict[str, Any]]:
         """A copy and its attributes, of which `others` are still those of the original."""
@@ -91,6 +96,8 @@ class Skeleton:
             self._molds[key] = _Mold(module, self._copied)
         mold = self._molds[key]
         memo[key], own = mold.cast()
+        if mold.weights is not None:
+            own["_parameters"] = {name: memo.get(weight) for name, weight in mold.weights}
         for name in mold.others:
             own[name] = self._copy(state[name], memo)
         return memo[key]

@@ -142,4 +142,6 @@ class Store:
             primary = self.team.rank == 0 if f.divided is None else self.site.primary(f.divided)
             held, divided = (f.span.start, f.span.stop), f.divided is not None
             slab = self.slabs[f.path, f.slot]
-            yield Entry(f.path, f.slot, "optimizer", f.shape, f.dtype, *held, primary, divided, (), True, slab, 0)
+            yield Entry(
+                f.path, f.slot, "optimizer", f.shape, f.dtype, *held, primary, divided, (), True, slab, 0
+            )

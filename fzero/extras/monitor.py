@@ -195,7 +195,7 @@ class _TensorBoard:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError as error:
-            raise FzeroError("Monitor: tensorboard is missing; pip install 'fzero[tensorboard]'") from error
+            raise FzeroError("Monitor: tensorboard is missing; run `pip install tensorboard`") from error
         self._writer = SummaryWriter(str(directory))
 
     def write(self, rows: list[_Row]) -> None:

@@ -46,7 +46,7 @@ def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
         import transformers
     except ImportError as error:
         raise FzeroError(
-            f"reading {file} needs transformers; install it, or give a parameter count"
+            f"reading {file} needs transformers; run `pip install transformers`, or give a parameter count"
         ) from error
     try:
         config = transformers.AutoConfig.from_pretrained(file, local_files_only=True, trust_remote_code=False)
