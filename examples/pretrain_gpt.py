@@ -1,0 +1,94 @@
+"""Pre-trains a byte-level GPT, with validation, checkpoints, TensorBoard logs and a loss plot.
+
+    torchrun --nproc-per-node 2 examples/pretrain_gpt.py --text book.txt
+    tensorboard --logdir runs/gpt
+
+Stop it at any time. The same command resumes from the last checkpoint, at any number of ranks.
+"""
+
+import argparse
+import itertools
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from matplotlib.figure import Figure
+from torch.utils.tensorboard import SummaryWriter
+
+import fzero as fz
+from fzero.demo.gpt import GPT
+from fzero.demo.text import read_text
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("--text", help="a text file; by default Python's help topics")
+parser.add_argument("--out", type=Path, default="runs/gpt", help="a directory that all ranks share")
+parser.add_argument("--steps", type=int, default=500)
+parser.add_argument("--every", type=int, default=50, help="steps between validations and checkpoints")
+parser.add_argument("--batch", type=int, default=32, help="rows a step, over all ranks")
+parser.add_argument("--context", type=int, default=64)
+parser.add_argument("--bf16", action="store_true")
+args = parser.parse_args()
+
+rows = read_text(args.text, at_least=20 * (args.context + 1)).unfold(0, args.context + 1, args.context).long()
+cut = len(rows) - len(rows) // 20  # the last twentieth is held out
+loader = fz.extras.Loader(rows[:cut], args.batch, accumulation_steps=2)
+with torch.device("meta"):  # init makes the weights, from its seed
+    params, apply = fz.from_module(GPT(context=args.context))
+
+
+def loss_fn(params, rows):
+    logits, targets = apply(params, rows[:, :-1]).float(), rows[:, 1:]
+    total = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+    return fz.Loss(total, targets.numel())
+
+
+def validate(state):
+    sums = torch.zeros(2, device=state.device)
+    for part in rows[cut:][fz.rank() :: fz.world_size()].split(args.batch):
+        loss = fz.evaluate(loss_fn, state, part)
+        sums[0] += loss.total
+        sums[1] += loss.count
+    if fz.world_size() > 1:  # evaluate returns this rank's result
+        torch.distributed.all_reduce(sums)
+    return float(sums[0] / sums[1])
+
+
+def plot(history):
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    steps, *curves = zip(*history, strict=True)
+    for label, curve in zip(("training", "validation"), curves, strict=True):
+        axes.plot(steps, curve, marker=".", label=label)
+    axes.set(xlabel="step", ylabel="loss (nats a byte)")
+    axes.legend()
+    figure.savefig(args.out / "loss.png")
+
+
+tx = fz.chain(
+    fz.mixed_precision(torch.bfloat16 if args.bf16 else torch.float32),
+    fz.accumulate(2),
+    fz.clip(1.0),
+    fz.adamw(fz.schedules.cosine(1e-2, args.steps, warmup_steps=args.steps // 20), weight_decay=0.1),
+    fz.shard_optimizer(fz.zero(2)),
+)
+state, history = fz.load(args.out / "checkpoints", fz.init(tx, params, seed=0), missing_ok=True), []
+if state.extra:
+    loader.seek(state.extra["data"])
+    history = list(state.extra["history"])
+
+batches = itertools.chain.from_iterable(itertools.repeat(loader))  # one epoch after another
+with fz.extras.Monitor(tensorboard=args.out / "training") as monitor:
+    step = monitor.watch(fz.make_step(tx, loss_fn))
+    while state.calls < args.steps:
+        state, metrics = step(state, next(batches))
+        if state.calls % args.every and state.calls < args.steps:
+            continue
+        loss = validate(state)
+        history.append([state.calls, float(metrics.loss), loss])
+        fz.save(args.out / "checkpoints", state, extra={"data": loader.position, "history": history}, keep=2)
+        if fz.rank() == 0:
+            print(f"step {state.calls}: loss {metrics.loss:.3f}, validation {loss:.3f}", flush=True)
+            with SummaryWriter(args.out / "validation") as writer:
+                writer.add_scalar("validation_loss", loss, state.calls)
+if fz.rank() == 0:
+    plot(history)
