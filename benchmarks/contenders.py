@@ -202,6 +202,8 @@ def deepspeed(model, work, stage, *, bucket=None, own_adam=False, **zero):
         else torch.optim.AdamW(params, fused=True, **ADAMW)
     )
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    if stage == 0:
+        optimizer.state.clear()  # its bf16 wrapper takes a dummy step, which would shift the bias correction
 
     def step(tokens):
         total = 0
