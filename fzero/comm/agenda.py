@@ -6,6 +6,7 @@ extends everyone's list. A round ends when all ranks vote that they are done. Wh
 is the list for the next, so a steady round costs one vote. Prefetching is reading ahead in the list.
 """
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -108,6 +109,8 @@ class Agenda:
             yield
         except Exception as error:
             self._fault = self._fault or error
+            if not self.team.alone:  # its frames hold activations, and serving the others takes memory
+                traceback.clear_frames(error.__traceback__)
 
     def settle(self, *values: int) -> tuple[list[int], list[int]]:
         """A vote that carries any error held back."""
@@ -169,6 +172,8 @@ class Agenda:
                 task.drop(self._step(look_ahead=not self.team.alone))
 
     def _step(self, look_ahead: bool = True) -> Any:
+        if look_ahead:
+            self._look_ahead()  # an early start that failed is made up for first, so the order holds
         task = self._tasks[self._order[self._cursor]]
         if self._cursor in self._tickets:
             self._booked -= task.nbytes
@@ -176,8 +181,12 @@ class Agenda:
         else:
             ticket = task.start()
         self._cursor += 1
-        if look_ahead:
-            self._look_ahead()
+        try:
+            if look_ahead:
+                self._look_ahead()
+        except Exception:
+            task.drop(ticket)
+            raise
         return ticket
 
     def _look_ahead(self) -> None:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import sys
 from datetime import timedelta
 from typing import Any
 
@@ -79,9 +80,10 @@ def join() -> bool:
 
 
 def _leave() -> None:
-    if _joined():
+    # After a crash NCCL would wait for peers that are waiting for this rank, and the launcher for both.
+    if _joined() and not (hasattr(sys, "last_value") and torch.cuda.is_initialized()):
         dist.destroy_process_group()
-    _groups.clear()
+        _groups.clear()
 
 
 def process_group(rows: list[list[int]], device: torch.device, purpose: str) -> Any:

@@ -40,7 +40,7 @@ class Backward:
         self._lending, self._loss_fn, self._rounds = lending, loss_fn, rounds
         self._loans = [loan for loan in lending.loans if loan.reducer]
         self._reducers = [loan.reducer for loan in lending.loans if loan.reducer]
-        self._params = tuple(loan.params for loan in self._loans) if several else self._loans[0].params
+        self._several = several
         self._lead = lead = self._loans[0].store
         self._scale = torch.stack([loan.store.counters["loss_scale"] for loan in self._loans]).min()
         self._tally = Tally(lead.device)
@@ -81,22 +81,25 @@ class Backward:
     def _microbatch(self, index: int, batch: Any) -> None:
         lead, precision = self._lead, self._lead.plan.precision
         batch = place(batch, lead.device, precision.dtype if precision.cast_batch else None)
-        before = buffers.snapshot(self._loans)
+        before = buffers.snapshot(self._lending)
         with (
             seeded(lead.device, (lead.history.seed, lead.history.calls, lead.team.rank, index)),
             torch.enable_grad(),
         ):
             with phase("forward"), self._lending.autocast(), _dtype_hint(precision.dtype):
-                loss = read_loss(self._loss_fn(self._params, batch, *self._lending.args), lead.device)
+                params = (
+                    tuple(loan.params() for loan in self._loans) if self._several else self._loans[0].params()
+                )
+                loss = read_loss(self._loss_fn(params, batch, *self._lending.args()), lead.device)
             self._tally.add(loss)
-            after = buffers.snapshot(self._loans)
+            after = buffers.snapshot(self._lending)
             if isinstance(loss.count, Tensor) or loss.count > 0:
                 self._ran = True
                 if loss.total.requires_grad:
                     with phase("backward"):
                         self._backward(loss)
         # Recomputation has updated running statistics a second time.
-        buffers.restore(self._loans, loss.count, after, before)
+        buffers.restore(self._lending, loss.count, after, before)
 
     def _backward(self, loss: Loss) -> None:
         self._graphed, weight = True, loss.count

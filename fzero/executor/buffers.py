@@ -1,26 +1,49 @@
 """Buffers in a step: each rank updates a working copy, and the copies are merged at the end."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
+from fzero.errors import FzeroError
+from fzero.executor.call import Lending
 from fzero.executor.loan import Loan
 from fzero.layout.units import Unit
 
-
-def _flats(loans: Sequence[Loan]) -> list[Tensor]:
-    return [flat for loan in loans for flat in loan.buffers.values()]
+Snapshot = dict[tuple[Loan, Unit], Tensor]
 
 
-def snapshot(loans: Sequence[Loan]) -> list[Tensor]:
-    return [flat.clone() for flat in _flats(loans)]
+def snapshot(lending: Lending) -> Snapshot:
+    """The trained states' buffers as the loss has left them. It writes nothing: backward reads them."""
+    loans = [loan for loan in lending.loans if loan.reducer]
+    copies = {(loan, unit): flat.clone() for loan in loans for unit, flat in loan.buffers.items()}
+    # `self.buffer = ...` and `self.buffer.data = ...` are updates too.
+    assigned = {id(lent): table[name] for table, name, lent in lending.tables if table.get(name) is not lent}
+    for loan in loans:
+        for lent, unit, segment, view in loan.persistent:
+            new = assigned.get(id(lent), lent)
+            if new is None or new.shape != view.shape:
+                raise FzeroError(
+                    f"the buffer {segment.leaf.path!r} must keep its shape {segment.leaf.shape}; "
+                    "register a cache that changes its shape with persistent=False"
+                )
+            if new is not lent or new.data_ptr() != view.data_ptr():
+                segment.view(copies[loan, unit]).copy_(new.detach())
+    return copies
 
 
-def restore(loans: Sequence[Loan], count: Tensor | float, after: list[Tensor], before: list[Tensor]) -> None:
+def restore(lending: Lending, count: Tensor | float, after: Snapshot, before: Snapshot) -> None:
     """Keeps what the forward did, unless its microbatch counted for nothing."""
-    for flat, new, old in zip(_flats(loans), after, before, strict=True):
-        flat.copy_(torch.where(count > 0, new, old) if isinstance(count, Tensor) else new if count else old)
+    for (loan, unit), new in after.items():
+        old = before[loan, unit]
+        kept = torch.where(count > 0, new, old) if isinstance(count, Tensor) else new if count else old
+        loan.buffers[unit].copy_(kept)
+    places = {
+        id(lent): (lent, view) for loan in lending.loans if loan.reducer for lent, *_, view in loan.persistent
+    }
+    for lent, view in places.values():
+        lent.data = view
+    for table, name, lent in lending.tables:
+        if id(lent) in places:
+            table[name] = lent
 
 
 def merge(loan: Loan, had_data: Tensor, ranks: Tensor) -> dict[Unit, Tensor]:

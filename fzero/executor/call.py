@@ -23,8 +23,15 @@ class Lending:
 
     agenda: Agenda
     loans: list[Loan]
-    args: tuple[Any, ...]
+    _args: list[tuple[Any, bool]]  # each argument, and whether it holds loans in the place of states
     bindings: dict[Any, Any] = field(default_factory=dict)  # modules bound to these loans
+    tables: list[tuple[dict[str, Any], str, Any]] = field(default_factory=list)  # where those hold buffers
+
+    def args(self) -> list[Any]:
+        def params(node: Any) -> Any:
+            return node.params() if isinstance(node, Loan) else node
+
+        return [optree.tree_map(params, arg) if loans else arg for arg, loans in self._args]
 
     @property
     def key(self) -> str:
@@ -124,17 +131,18 @@ def lending(
         def borrow(store: Store, training: bool = False) -> Any:
             loans.append(Loan(store, agenda, training=training))
             stack.callback(loans[-1].close)
-            return loans[-1].params
+            return loans[-1]
 
-        def unwrap(arg: Any) -> Any:
+        def unwrap(arg: Any) -> tuple[Any, bool]:
             if not stores_in((arg,)):
-                return arg
-            return optree.tree_map(
+                return arg, False
+            lent = optree.tree_map(
                 lambda x: borrow(store_of(x)) if _is_state(x) else x, arg, is_leaf=_is_state
             )
+            return lent, True
 
         for store in stores:
             borrow(store, training)
-        running.append(Lending(agenda, loans, tuple(unwrap(arg) for arg in args)))
+        running.append(Lending(agenda, loans, [unwrap(arg) for arg in args]))
         stack.callback(running.pop)
         yield running[-1]

@@ -46,7 +46,7 @@ def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once:
             lent.round(store.site.passes, str(gather_once), repeats=True) if lazy else nullcontext(),
             lent.autocast(),
         ):
-            result = fn(lent.loans[0].params, *lent.args)
+            result = fn(lent.loans[0].params(), *lent.args())
             lent.check()
             leaves, treespec = optree.tree_flatten(result, lambda node: isinstance(node, TrainState))
             copies = [reduce(lambda value, loan: loan.copy_out(value), lent.loans, leaf) for leaf in leaves]

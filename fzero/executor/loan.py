@@ -10,12 +10,12 @@ from fzero.executor.gather import Gatherer
 from fzero.executor.lazy import Lazy
 from fzero.executor.lent import Expired, Lent, Role, shares_memory, written_error
 from fzero.executor.reduce import Reducer
-from fzero.executor.store import Store
-from fzero.layout.units import Unit
+from fzero.executor.store import Store, spoiled
+from fzero.layout.units import Segment, Unit
 
 
 class Loan:
-    """`params` is the caller's tree. Its buffers are working copies, so that the state stays as it is."""
+    """Buffers are lent as working copies, so that the state stays as it is."""
 
     def __init__(self, store: Store, agenda: Agenda, *, training: bool) -> None:
         self.store = store
@@ -24,18 +24,26 @@ class Loan:
         self.gatherer = Gatherer(store, agenda)
         self.reducer = Reducer(store, agenda) if training else None
         self.buffers: dict[Unit, Tensor] = {}
+        # Each such buffer as it is lent, its place, and its part of the working copy.
+        self.persistent: list[tuple[Tensor, Unit, Segment, Tensor]] = []
         self._whole: list[Lent] = []
-        tensors: dict[str, Tensor] = {}
+        self._tensors: dict[str, Tensor] = {}
         with torch.inference_mode(False):
             for unit in store.plan.units:
                 paths = (segment.leaf.path for segment in unit.segments)
-                tensors.update(zip(paths, self._lend(unit), strict=True))
-        self.params = store.plan.tree.build(tensors)
+                self._tensors.update(zip(paths, self._lend(unit), strict=True))
+
+    def params(self) -> Any:
+        """The caller's tree, in new containers: what one microbatch does to them must not reach the next."""
+        return self.store.plan.tree.build(self._tensors)
 
     def _lend(self, unit: Unit) -> list[Any]:
         if unit.style.kind == "buffer":
             self.buffers[unit] = flat = self.store.slab(unit, "weights").get(range(unit.numel)).clone()
-            return _views(unit, flat)
+            views = _views(unit, flat)
+            if unit.style.persistent:
+                self.persistent += [(x, unit, s, x.data) for x, s in zip(views, unit.segments, strict=True)]
+            return views
         reducer = self.reducer if unit.style.kind == "trained" else None
         leaves: list[Lent]
         if unit.lazy:
@@ -61,7 +69,9 @@ class Loan:
             unit, self.store.stale = self.store.plan.places[path][0], True
             self.store.cache.pop(unit, None)  # new views count from 0 again
             if not self.store.has_master(unit):
-                self.store.broken = f"the only copy of {path!r} was written to inside a call"
+                spoiled[self.store.slab(unit, "weights")] = (
+                    f"the only copy of {path!r} was written to inside a call"
+                )
         if written:
             raise written_error(written[0])
 

@@ -81,7 +81,7 @@ class Apply:
             training,
             list(modules.values()),
         )
-        # A part that was put in eval mode within a training model, such as a frozen norm, stays in it.
+        # A part in eval mode within a training model, such as a frozen norm, stays in it by default.
         self._follow_mode = [each for each in self._modules if each.training or not module.training]
         self._blocks = [each for each in self._modules if is_compiled(each) or isinstance(each, nn.RNNBase)]
         for pattern in as_patterns("from_module(materialize=...)", materialize):
@@ -95,30 +95,24 @@ class Apply:
         self._cyclic = bool(self._blocks) or any(each() is not None for each in trial)
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        module, buffers, dtype = self._binding(params)
+        module, dtype = self._binding(params)
         if dtype is not None:
             args, kwargs = _cast((args, kwargs), dtype)
-        result = module(*args, **kwargs)
-        for table, name, lent in buffers:
-            # `self.buffer = ...` in a forward is an update too, as long as the shape stays.
-            if (new := table[name]) is not lent and new is not None and new.shape == lent.shape:
-                lent.data.copy_(new.detach())
-                table[name] = lent
-        return result
+        return module(*args, **kwargs)
 
     def bind(self, params: Mapping[str, Any], *, training: bool | None = None) -> nn.Module:
         """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
         tensors = self._tensors(params)
-        return self._bind(tensors, _role(tensors), training)[0]
+        return self._bind(tensors, _role(tensors), training)
 
     @untraced  # or a compiled loss would be compiled again for each step's new tensors
-    def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, list[Any], torch.dtype | None]:
-        """The bound module, the places of its buffers and the dtype of its inputs. A call binds once."""
+    def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, torch.dtype | None]:
+        """The bound module and the dtype of its inputs. A call binds once."""
         tensors = self._tensors(params)
         bindings, ids = running[-1].bindings if running else {}, tuple(map(id, tensors))
         if bindings.get(self, (None,))[0] != ids:
             role = _role(tensors)
-            bindings[self] = (ids, (*self._bind(tensors, role, None), role and role.input_dtype))
+            bindings[self] = (ids, (self._bind(tensors, role, None), role and role.input_dtype))
         return bindings[self][1]
 
     def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
@@ -134,13 +128,11 @@ class Apply:
             ) from None
         return [value.value if type(value) in (Frozen, Buffer) else value for value in values]
 
-    def _bind(
-        self, tensors: list[Tensor], role: Role | None, training: bool | None
-    ) -> tuple[nn.Module, list[Any]]:
+    def _bind(self, tensors: list[Tensor], role: Role | None, training: bool | None) -> nn.Module:
         bound, memo = self._skeleton.copy(tensors)
         modes = (training, self._training, None if role is None else role.training)
         if (training := next((mode for mode in modes if mode is not None), None)) is not None:
-            for each in self._follow_mode if training else self._modules:
+            for each in self._follow_mode if training and modes[:2] == (None, None) else self._modules:
                 if each.training != training:
                     object.__setattr__(memo[id(each)], "training", training)
         if role is not None and role.input_dtype not in (None, torch.float32):
@@ -156,8 +148,9 @@ class Apply:
                 vars(block)["_compiled_call_impl"] = partial(_with_memory, block, call)
         if self._cyclic and running:
             weakref.finalize(running[-1], let_go, [x for x in tensors if type(x) is Lent])
-        tables = [memo[id(each)]._buffers for each in self._with_buffers]
-        return bound, [(table, name, x) for table in tables for name, x in table.items() if x is not None]
+        for table in (memo[id(each)]._buffers for each in self._with_buffers if running):
+            running[-1].tables += [(table, name, x) for name, x in table.items() if x is not None]
+        return bound
 
 
 def _do_nothing() -> None:

@@ -30,7 +30,9 @@ def watch(stores: Sequence[Store], streaks: Sequence[Tensor], finite: Tensor) ->
     values = torch.stack([excess, finite.int().argmin(), (~finite).sum()])
     lag, copied = 0 if loss.on_host(values) else LAG, None
     if values.is_cuda:
-        values = torch.empty(3, dtype=values.dtype, pin_memory=True).copy_(values, non_blocking=True)
+        values = torch.empty(3, dtype=values.dtype, device="cpu", pin_memory=True).copy_(
+            values, non_blocking=True
+        )
         copied = torch.cuda.current_stream(stores[0].device).record_event()
     reports = stores[0].cache.setdefault("skips", [])
     reports.append(_Report(values, copied, [store.plan.numbers for store in stores]))

@@ -152,10 +152,8 @@ def store_of(state: TrainState) -> Store:
         store = Store(state._frame.site, state._frame.history)
         _fill(store, **state._parts)
         state._store, state._parts = store, {}
-    if state._store.broken:
-        raise FzeroError(
-            f"this state cannot be used: {state._store.broken}. Load a checkpoint into a new state"
-        )
+    if fault := state._store.fault:
+        raise FzeroError(f"this state cannot be used: {fault}. Load a checkpoint into a new state")
     return state._store
 
 

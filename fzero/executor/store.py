@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -17,6 +18,9 @@ from fzero.layout.spec import Sharded
 from fzero.layout.units import Unit
 from fzero.storage.pool import Pool
 from fzero.storage.slab import Slab, create
+
+# Slabs that a caller has written to, and how. States share frozen slabs, so this is no store's own affair.
+spoiled: WeakKeyDictionary[Slab, str] = WeakKeyDictionary()
 
 
 class Site:
@@ -81,6 +85,12 @@ class Store:
         self.broken: str | None = None  # why the values can no longer be trusted
         self.gather_pool, self.grad_pool = Pool(self.device), Pool(self.device)
         self.cache: dict[Any, Any] = {}  # whatever is derived from the slabs and worth keeping
+
+    @property
+    def fault(self) -> str | None:
+        return self.broken or next(
+            (why for slab, why in spoiled.items() if slab in self.slabs.values()), None
+        )
 
     def slab(self, unit: Unit, name: str) -> Slab:
         return self.slabs.get((unit.index, name)) or self.slabs[unit.index, "weights"]

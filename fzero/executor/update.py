@@ -110,6 +110,8 @@ def _prepare_fused(store: Store, call: str, pending: Pending, skip: Tensor) -> C
         }
 
     ready = hypers(*inputs)  # here, so that a schedule that raises does so before anything is written
+    # A graph that holds a collective keeps NCCL from shutting down.
+    local = store.site.everyone.alone or not any(rule.layerwise for each in ready if (rule := each.optimizer))
     if store.plan.offloads:
         # The kernels may run on the host, and a skipped step must not write staging buffers back.
         if skip.item():
@@ -119,7 +121,7 @@ def _prepare_fused(store: Store, call: str, pending: Pending, skip: Tensor) -> C
             hyper |= optree.tree_map(
                 lambda x: x.item() if isinstance(x, Tensor) else x, hyper | {"skip": None}
             )
-    elif CaptureUpdate in store.plan.recipe.settings and store.device.type == "cuda" and ready:
+    elif CaptureUpdate in store.plan.recipe.settings and store.device.type == "cuda" and ready and local:
         return lambda: store.cache["replay"](
             lambda *tensors: optimize(store, call, batches, hypers(*tensors)), inputs
         )

@@ -141,8 +141,9 @@ class CaptureUpdate(Setting):
 
 
 def capture_update() -> Transform:
-    """Replays the fused optimizer update from a CUDA graph. It does nothing off CUDA, or with offload.
+    """Replays the fused optimizer update from a CUDA graph.
 
+    It does nothing off CUDA, with offload, or for LAMB on several ranks.
     Schedules are captured too, so they must compute with tensors alone.
 
     >>> tx = fz.chain(fz.capture_update(), fz.adam(1e-3))

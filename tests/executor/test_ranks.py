@@ -1,11 +1,13 @@
 """Ranks that differ: in the leaves they use, the data they have, or what they passed to fzero."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 import fzero as fz
-from fzero.comm.collectives import traffic
+from fzero.comm.collectives import Group, traffic
 from fzero.executor.state import store_of
 from tests import reference as ref
 
@@ -291,3 +293,31 @@ def check_one_bad_rank():
 
 def test_bad_input_on_one_rank_raises_on_all_and_training_goes_on(ranks):
     ranks(3, check_one_bad_rank)
+
+
+def run_out_of_memory(failing):
+    """Rank 1 cannot allocate its gather number `failing`. Returns the collectives that this rank issued."""
+    tx = fz.chain(fz.sgd(0.1), fz.shard_optimizer(fz.zero(3)))
+    params, apply = fz.from_module(ref.LM(layers=3))
+    step = fz.make_step(tx, lambda p, batch: ref.next_token_loss(lambda x: apply(p, x), batch))
+    state, _ = step(fz.init(tx, params, device="cpu"), ref.tokens(0))
+    pool, count, issued, calls = store_of(state).gather_pool, Group._count, [], itertools.count()
+    take = pool.take
+
+    def fail(*args):
+        if fz.rank() == 1 and next(calls) == failing:
+            raise torch.OutOfMemoryError("full")
+        return take(*args)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="rank 1"):
+        patch.setattr(pool, "take", fail)
+        patch.setattr(Group, "_count", lambda g, kind, x: (issued.append((kind, len(x))), count(g, kind, x)))
+        step(state, ref.tokens(0))
+    assert step(state, ref.tokens(0))[0].step == 2
+    return issued
+
+
+def test_running_out_of_memory_in_a_gather_keeps_the_order_of_collectives(ranks):
+    for failing in range(0, 24, 3):
+        first, second = ranks(2, run_out_of_memory, failing)
+        assert first == second

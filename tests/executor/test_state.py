@@ -174,3 +174,55 @@ def test_modules_train_in_a_step_and_not_in_evaluate_unless_told():
 def test_a_state_is_not_pickled():
     with pytest.raises(fz.FzeroError, match=r"fz\.save"):
         pickle.dumps(start()[2])
+
+
+class Shifting(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.weight, self.how = nn.Parameter(torch.ones(1)), how
+        self.register_buffer("shift", torch.full((1,), 2.0))
+
+    def forward(self, x):
+        y = self.weight * (self.shift if self.how != "data" else self.shift.clone()) * x
+        if self.how == "data":
+            self.shift.data = self.shift + 10
+        else:
+            self.shift = self.shift.repeat(2) if self.how == "grow" else self.shift + 10
+        return y.sum()
+
+
+@pytest.mark.parametrize(("how", "bind"), [("assign", False), ("assign", True), ("data", False)])
+def test_a_buffer_that_is_assigned_to_is_updated_after_backward(how, bind):
+    tx, (params, apply) = fz.chain(fz.accumulate(2), fz.sgd(1.0)), fz.from_module(Shifting(how))
+    step = fz.make_step(tx, lambda p, x: apply.bind(p)(x) if bind else apply(p, x))
+    state, _ = step(fz.init(tx, params, device="cpu"), torch.ones(2))
+    assert (state.params["weight"].item(), state.params["shift"].item()) == (1 - (2 + 12) / 2, 22)
+
+
+def test_a_buffer_cannot_change_its_shape():
+    params, apply = fz.from_module(Shifting("grow"))
+    with pytest.raises(fz.FzeroError, match="'shift' must keep its shape"):
+        fz.make_step(fz.sgd(), apply)(fz.init(fz.sgd(), params, device="cpu"), torch.ones(1))
+
+
+def test_each_microbatch_gets_its_own_containers():
+    def loss_fn(params, x, teacher):
+        params["w"] = params["w"] + teacher.pop("w")
+        return (params["w"] * x).square().mean()
+
+    tx, ones = fz.chain(fz.accumulate(4), fz.sgd(1.0)), {"w": torch.ones(1)}
+    states = fz.init(tx, ones, device="cpu"), fz.init(fz.chain(), ones, device="cpu")
+    assert fz.make_step(tx, loss_fn)(states[0], torch.ones(4), states[1])[1].grad_norm == 4
+
+
+def test_a_write_to_a_frozen_leaf_ends_every_state_that_shares_it():
+    state = fz.init(fz.sgd(), {"w": torch.ones(1), "table": fz.Frozen(torch.ones(2))}, device="cpu")
+    with pytest.raises(fz.FzeroError, match="'table' must not be written"):
+        fz.make_step(fz.sgd(), lambda p, _: p["table"][0].zero_() + p["w"], donate=False)(state, None)
+    with pytest.raises(fz.FzeroError, match="the only copy of 'table'"):
+        fz.full_params(state)
+
+
+def test_an_explicit_training_mode_reaches_parts_that_were_in_eval_mode():
+    params, apply = fz.from_module(nn.Sequential(nn.Linear(1, 1), nn.Dropout().eval()), training=True)
+    assert apply.bind(params)[1].training
