@@ -5,8 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-_WIDTH = 100
-
 
 @dataclass(frozen=True)
 class Pending:
@@ -55,20 +53,24 @@ def build(node: Any) -> Any:
     return node.value if isinstance(node, Named) else node
 
 
-def render(node: Any, indent: int = 0) -> str:
+def render(node: Any, indent: int = 0, width: float = 90) -> str:
     """Python source for `node`. Text goes through `repr`, so that it can never become code."""
     inner = indent + 4
     if isinstance(node, Call):
         start, end = f"{node.function.name}(", ")"
-        items = [render(value, inner) for value in node.args]
-        items += [f"{name}={render(value, inner)}" for name, value in node.kwargs.items()]
+        items = [render(value, inner, width) for value in node.args]
+        items += [f"{name}={render(value, inner, width)}" for name, value in node.kwargs.items()]
     elif type(node) is tuple:
-        start, end, items = "(", ")", [render(value, inner) for value in node]
+        start, end, items = "(", ")", [render(value, inner, width) for value in node]
     elif type(node) is dict:
-        start, end, items = "{", "}", [f"{name!r}: {render(value, inner)}" for name, value in node.items()]
+        start, end, items = (
+            "{",
+            "}",
+            [f"{name!r}: {render(value, inner, width)}" for name, value in node.items()],
+        )
     else:
         return f'float("{node}")' if isinstance(node, float) and not math.isfinite(node) else repr(node)
     line = start + ", ".join(items) + ("," if start == "(" and len(items) == 1 else "") + end
-    if "\n" not in line and indent + len(line) <= _WIDTH - 10:
+    if "\n" not in line and indent + len(line) <= width:
         return line
     return "".join([start, *(f"\n{' ' * inner}{item}," for item in items), f"\n{' ' * indent}{end}"])

@@ -73,12 +73,12 @@ def draft(source: Source, auto: Any, given: Any, world_size: int | None, train: 
     total, micro, steps = batch.solve(s, world, origin, train=train)
     mixed, dtype = precision(s, train=train)
     transforms: list[Any] = [mixed]
+    sharded = sharding(s, dtype, world, train=train)
     if train:
         rules = optimizer.clipping(s), optimizer.optimizer(s, given)
-        transforms += [Call(accumulate, steps) if steps != 1 else None, *rules, _capture(s)]
-    transforms.append(sharding(s, dtype, world, train=train))
+        transforms += [Call(accumulate, steps) if steps != 1 else None, *rules, _capture(s, sharded)]
     parts = {
-        "tx": Call(chain, *filter(None, transforms)),
+        "tx": Call(chain, *filter(None, transforms), sharded),
         "make_loader": total and loader(total, steps, drop_last=_drop_last(s)),
         "save_options": _save_options(s),
         "layer_drop": _layer_drop(s),
@@ -92,13 +92,13 @@ def draft(source: Source, auto: Any, given: Any, world_size: int | None, train: 
     return Draft(s, parts, micro, steps, world)
 
 
-def _capture(s: Settings) -> Call | None:
+def _capture(s: Settings, sharded: Call) -> Call | None:
     if not s["graph_harvesting"]:
         return None
     if not torch.cuda.is_available():
         s.notes.append("graph_harvesting has no effect here: it captures a CUDA graph, and there is no GPU")
-    elif s.has("zero_optimization.offload_optimizer.device") or s["zero_optimization.cpu_offload"]:
-        s.notes.append("graph_harvesting has no effect while the optimizer is offloaded")
+    elif sharded.args[0].kwargs.keys() & {"offload_optimizer", "offload_params"}:
+        s.notes.append("graph_harvesting has no effect here: an update with offload cannot be captured")
     return Call(capture_update)
 
 

@@ -19,7 +19,7 @@ from fzero.interop.kinds import (
     word,
 )
 from fzero.interop.settings import is_off
-from fzero.interop.table import Key, block, feature, honoured, inert, refused
+from fzero.interop.table import Key, block, feature, honoured, inert, refused, tuning
 
 _NO_QUANTISING = "quantised training changes the maths, and fzero does not do it; turn it off"
 _NO_TENSOR_PARALLEL = (
@@ -28,7 +28,7 @@ _NO_TENSOR_PARALLEL = (
 )
 _ONE_BIT = "1-bit optimizers compress the updates, which changes the maths; use Adam or Lamb"
 _NOT_BUILT_IN = "fzero has no such built-in; remove the block, and pass optimizer=fz.rule(...)"
-_DATA_PARALLEL = "the run is data-parallel, with no pipeline, sequence or expert groups"
+_DATA_PARALLEL = "every rank counts in the batch size, with no pipeline, sequence or expert groups"
 _OTHER_OPTIMIZERS = "Adagrad Adadelta Adafactor Adamax Lion MuAdam MuAdamW MuSGD NAdam RAdam RMSprop"
 
 
@@ -93,7 +93,8 @@ _SCHEDULER = block(
     ),
     block(
         "params",
-        honoured("warmup_min_lr", NUMBER, 0.0, "the first rate", when="for WarmupLR and WarmupDecayLR"),
+        honoured("warmup_min_lr", NUMBER, 0.0, "the first rate", picked=True,
+                 when="for WarmupLR and WarmupDecayLR"),
         honoured("warmup_max_lr", NUMBER, 1e-3, "the peak rate. WarmupLR defaults to the optimizer's `lr`",
                  auto="lr", when="for WarmupLR and WarmupDecayLR"),
         honoured("warmup_num_steps", SIZE, 1000, "at least 2 are used", auto="warmup_steps", when=_WARMUPS),
@@ -151,7 +152,7 @@ _PRECISION = (
         "`fz.mixed_precision(torch.bfloat16)`, with fp32 masters",
         honoured("bf16_master_weights_and_grads", FLAG, False, "bf16 masters and gradients", when="in bf16"),
         honoured("bf16_optimizer_states", FLAG, False, "bf16 moments",
-                 when="in bf16, for Adam, AdamW and Lamb"),
+                 when="in bf16, when the optimizer is one Adam, AdamW or Lamb"),
         inert("check_grad_overflow check_overflow", FLAG, "a non-finite gradient always skips the step"),
         inert("immediate_grad_update", FLAG, "gradients are always added up as backward produces them"),
         auto="dtype",
@@ -164,7 +165,8 @@ _PRECISION = (
                  "by default that of an fp16 or bf16 block, else fp16 with CUDA and bf16 without",
                  auto="dtype"),
         inert("lower_precision_safe_modules", list_of(TEXT),
-              "it only picks gradients to send in 16 bits; communication_data_type does that for all"),
+              "in DeepSpeed it picks the gradients that travel in 16 bits; here all travel in one dtype,"
+              " which communication_data_type sets"),
     ),
     feature(
         "amp",
@@ -200,22 +202,23 @@ def _offload(name: str, text: str, when: str, *keys: Key | tuple[Key, ...]) -> K
         honoured("device", choice("none", "cpu", "nvme"), "none", text, when=when),
         honoured("nvme_path", TEXT, None, "the folder of `fz.Disk`", when=_NVME),
         honoured("pin_memory", FLAG, True, "`fz.Host(pin=)`", when="with device cpu"),
-        honoured("buffer_count", count(0, 1024), None, "staging buffers", when=_NVME),
+        tuning("buffer_count", count(0, 1024), "staging buffers", when=_NVME),
         *keys,
         switch="device",
     )
 
 
-def _stage_3(name: str, text: str) -> Key:
-    return honoured(f"stage3_{name}", SIZE, None, text, aliases=(name,), when=_STAGE_3)
+def _stage_3(name: str, text: str, when: str = _STAGE_3) -> Key:
+    return tuning(f"stage3_{name}", SIZE, text, aliases=(name,), when=when)
 
 
 _ZERO = block(
     "zero_optimization",
     honoured("stage", count(0, 3), 0, "`fz.zero(stage)`. `\"zero_optimization\": true` means stage 1"),
-    honoured("overlap_comm", FLAG, True, "`overlap`: reduces gradients during backward"),
-    honoured("reduce_bucket_size", SIZE, None, "`bucket_size`, in elements"),
-    _stage_3("prefetch_bucket_size", "`prefetch_bytes`: elements gathered ahead of their use"),
+    honoured("overlap_comm", FLAG, True, "`overlap`: reduces gradients during backward, and gathers ahead"),
+    tuning("reduce_bucket_size", SIZE, "`bucket_size`, in elements"),
+    _stage_3("prefetch_bucket_size", "`prefetch_bytes`: elements gathered ahead of their use",
+             "at stage 3 with overlap_comm"),
     _stage_3("max_live_parameters", "`resident_bytes`: elements that may stay gathered between uses"),
     _stage_3("max_reuse_distance", "also caps `resident_bytes`"),
     _stage_3("param_persistence_threshold", "`replicate_below`: leaves up to this size stay whole"),
@@ -231,8 +234,8 @@ _ZERO = block(
         "offload_param",
         "`fz.Host` or `fz.Disk` for the weights",
         _STAGE_3,
-        honoured("buffer_size", SIZE, None, "the most elements in one staging buffer", when=_NVME),
-        honoured("max_in_cpu", SIZE, None, "elements kept in RAM", when=_NVME),
+        tuning("buffer_size", SIZE, "the most elements in one staging buffer", when=_NVME),
+        tuning("max_in_cpu", SIZE, "elements kept in RAM", when=_NVME),
     ),
     honoured("cpu_offload", FLAG, None, "the old form of `offload_optimizer` on cpu"),
     honoured("cpu_offload_param", FLAG, None, "the old form of `offload_param` on cpu",
@@ -247,7 +250,8 @@ _ZERO = block(
           "weights are gathered in the same buckets that gradients are reduced in"),
     inert("sub_group_size", SIZE, "the update works in place, one bucket at a time"),
     inert("model_persistence_threshold", SIZE,
-          "leaves stay whole by their own size, with no cap on the total", prefix="stage3_"),
+          "the total is not capped; without stage3_param_persistence_threshold, the leaves that stay whole"
+          " make at most 1% of the model", prefix="stage3_"),
     inert("module_granularity_threshold", SIZE, "gathers follow the use of weights, not modules",
           prefix="stage3_"),
     inert("leaf_module", ANY, "ranks may take different paths through any module"),
@@ -274,9 +278,9 @@ _ZERO = block(
 _DISK = "with an offload to nvme"
 _AIO = block(
     "aio",
-    honoured("block_size", STEPS, None, "bytes in one read or write", when=_DISK),
-    honoured("queue_depth", STEPS, None, "requests in flight", when=_DISK),
-    honoured("intra_op_parallelism", STEPS, None, "I/O threads", aliases=("thread_count",), when=_DISK),
+    tuning("block_size", STEPS, "bytes in one read or write", when=_DISK),
+    tuning("queue_depth", STEPS, "requests in flight", when=_DISK),
+    tuning("intra_op_parallelism", STEPS, "I/O threads", aliases=("thread_count",), when=_DISK),
     inert("single_submit overlap_events use_gds", FLAG, "I/O always runs in the background, on threads"),
 )
 
@@ -353,7 +357,8 @@ _EXTRAS = (
 _TRAINING = "for training"
 DEEPSPEED = block(
     "",
-    honoured("train_batch_size", STEPS, None, "micro batch size times accumulation steps times ranks"),
+    honoured("train_batch_size", STEPS, None, "micro batch size times accumulation steps times ranks",
+             picked=True),
     honoured("train_micro_batch_size_per_gpu", STEPS, None, "`.micro_batch_size`", auto="micro_batch_size"),
     honoured("gradient_accumulation_steps", STEPS, None, "`fz.accumulate`; 1 if the sizes leave it open",
              auto="accumulation_steps"),
@@ -363,7 +368,8 @@ DEEPSPEED = block(
     honoured("prescale_gradients", FLAG, False, "divides gradients by the world size before they are summed"),
     honoured("gradient_predivide_factor", number(above=True), 1.0,
              "`predivide`: divides them by this instead", when="without prescale_gradients"),
-    honoured("sparse_gradients", FLAG, False, "`sparse_grads`: the gradients of embeddings travel as rows"),
+    honoured("sparse_gradients", FLAG, False,
+             "`sparse_grads`: the gradients of a module's embeddings travel as rows, unless they are tied"),
     honoured("graph_harvesting", FLAG, False, "`fz.capture_update`: a CUDA graph of the update",
              when=_TRAINING),
     honoured("dataloader_drop_last", FLAG, False, "`.loader` drops a last batch that is short"),

@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import torch
 
-from fzero.interop.code import Call, Named, Pending
+from fzero.interop.code import Call, Named, Pending, render
 from fzero.interop.reading import show
 from fzero.interop.settings import Settings
 from fzero.transforms import schedules
@@ -20,8 +21,9 @@ def clipping(s: Settings) -> Call | None:
     new, old = s["gradient_clipping"], s[_OPTIMIZER + "max_grad_norm"]
     if new is None and old is None:
         s.notes.append("gradient_clipping is missing, so clipping is off; recent DeepSpeed would use 1.0")
-    if new and old and new != old and not isinstance(new, Pending) and not isinstance(old, Pending):
-        s.fail(f"gradient_clipping ({new}) and {_OPTIMIZER}max_grad_norm ({old}) disagree; keep the first")
+    # An old 0 is only the optimizer's default, but a new 0 says "off".
+    if old and new not in (None, old) and not isinstance(new, Pending) and not isinstance(old, Pending):
+        s.fail(f"gradient_clipping ({new}) and {_OPTIMIZER}max_grad_norm ({old}) disagree; keep one")
     return Call(clip, new or old) if new or old else None
 
 
@@ -79,6 +81,11 @@ def _callers(s: Settings, given: Any) -> Call | Named | None:
         s.fail(f"optimizer= must be a rule such as fz.adamw(3e-4), not {show(given)}")
     named = Named("optimizer", given or Pending("optimizer"))
     if not isinstance(given, Transform):
+        if betas := _cycled_betas(s):
+            s.notes.append(
+                "OneCycle also cycles the betas, which a function of the rate does not receive; give its"
+                f" optimizers betas={render(betas, width=math.inf)}, or set cycle_momentum to false"
+            )
         return Call(named, _rate(s, lambda: s.from_auto(_OPTIMIZER + "lr", "lr")))
     changes = {"state_dtype": _state_dtype(s)} if isinstance(given, Moments) else {}
     if s.has("scheduler"):

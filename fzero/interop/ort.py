@@ -45,9 +45,12 @@ def draft(source: Any, given: Any, micro: int | None, world_size: int | None) ->
     config, label = read(getattr(source, "_validated_opts", source), "from_ort")
     if isinstance(block := config.get("mixed_precision"), dict) and "loss_scaler" in block:
         block["loss_scaler"] = _attributes(block["loss_scaler"], _SCALER, "automatic_update")
+    twice = given is not None and config.get("optimizer") is not None
     if given is not None and not isinstance(given, Transform):
         config |= read({"optimizer": _attributes(given, "optimizer.", "name")}, label)[0]
     s = Settings(ORT, config, label)
+    if twice:
+        s.fail("the optimizer is given both in the options and as optimizer=; keep one")
     world = _check_ranks(s, world_size)
     steps, stage = s["batch.gradient_accumulation_steps"], s["distributed.deepspeed_zero_optimization.stage"]
     transforms = (
@@ -125,7 +128,9 @@ def _optimizer(s: Settings) -> Call:
     for index, group in enumerate(s["optimizer.params"] or ()):
         own = _group(s, group, f"optimizer.params[{index}]")
         for name in own["params"]:
-            rules.setdefault(glob.escape(name), _rule(s, own))
+            if (pattern := glob.escape(name)) in rules:
+                s.fail(f"optimizer.params names the weight {show(name)} twice; keep it in one group")
+            rules[pattern] = _rule(s, own)
     return Call(partition, rules | {"*": _rule(s, {})}) if rules else _rule(s, {})
 
 

@@ -79,12 +79,13 @@ class Settings:
             return self.set(path, value, "config" if spelled == path else f"config, as {spelled}")
         default = key.default if default is None else default
         if value is _AUTO:
-            source = '"auto": fzero picks' if default is None else f'"auto": {source}'
+            source = '"auto": fzero picks' if default is None and key.picked else f'"auto": {source}'
         return None if default is None and value is None else self.set(path, default, source)
 
     def require(self, path: str, needed_by: str) -> Any:
         if (value := self[path]) is None:
-            self.fail(f"{path} is missing, and {needed_by} needs it; write {self.keys[path].kind.name} there")
+            state = '"auto", which nothing fills' if self.is_auto(path) else "missing"
+            self.fail(f"{path} is {state}, and {needed_by} needs it; write {self.keys[path].kind.name} there")
         return value
 
     def set(self, path: str, value: Any, source: str) -> Any:
@@ -120,7 +121,7 @@ class Settings:
         raise FzeroError(f"{self.label}:{text}")
 
     def close(self, *, train: bool = True) -> None:
-        """Adds a note for everything that was given and never read."""
+        """Adds a note for everything that was given and never read, and for each "auto" left unfilled."""
         for path, (value, spelled) in self._given.items():
             key = self.keys[path]
             turned_off = is_off(value) and (is_off(key.default) or key.name == "enabled")
@@ -129,6 +130,12 @@ class Settings:
             if not (path in self.values or value is _AUTO or turned_off or in_disabled_block):
                 reason = f"it applies only {key.when}" if key.when else "these settings do not use it"
                 self.notes.append(f"{spelled} has no effect: {reason if train else 'the model is frozen'}")
+            elif value is _AUTO and path in self.values and not (key.auto or key.picked):
+                used = self.values[path].value
+                self.notes.append(
+                    f'{spelled} is "auto", which nothing fills, so it is'
+                    f" {'left out' if used is None else show(used)}; write the value that you want"
+                )
         for name in (name for name in self._auto if name not in self._auto_used):
             paths = [path for path in self.values if self.keys[path].auto == name]
             found = (

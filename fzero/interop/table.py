@@ -21,6 +21,7 @@ class Key:
     Attributes:
         text: What the key does, or why it has no effect, or why it is refused.
         auto: The entry of `auto=` that stands in for "auto". Without one, "auto" means the default.
+        picked: Whether that default is what "auto" asks for. If not, "auto" gets a note.
         when: The settings under which an honoured key applies. Under others it gets a note.
         on: Says whether a value of a refused key turns its feature on.
         switch: The key of a block that turns all of it off when it is missing, false or "none".
@@ -33,6 +34,7 @@ class Key:
     effect: Effect = Effect.HONOURED
     default: Any = None
     auto: str | None = None
+    picked: bool = False
     aliases: tuple[str, ...] = ()
     when: str = ""
     on: Callable[[Any], Any] = bool
@@ -43,6 +45,11 @@ class Key:
 
 def honoured(name: str, kind: Kind, default: Any, text: str, **more: Any) -> Key:
     return Key(name, kind, text, default=default, **more)
+
+
+def tuning(name: str, kind: Kind, text: str, **more: Any) -> Key:
+    """A size that only affects speed and memory, so that fzero can pick it."""
+    return Key(name, kind, text, picked=True, **more)
 
 
 def inert(names: str, kind: Kind, text: str, *, prefix: str = "") -> tuple[Key, ...]:

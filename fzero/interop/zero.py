@@ -26,7 +26,8 @@ def sharding(s: Settings, dtype: Any, world: int, *, train: bool) -> Call:
     if stage == 3:
         caps = (s[f"{_ZERO}stage3_max_{name}"] for name in ("live_parameters", "reuse_distance"))
         largest = s[_ZERO + "stage3_param_persistence_threshold"]
-        options["prefetch_bytes"] = _bytes(s[_ZERO + "stage3_prefetch_bucket_size"], dtype)
+        if s[_ZERO + "overlap_comm"]:
+            options["prefetch_bytes"] = _bytes(s[_ZERO + "stage3_prefetch_bucket_size"], dtype)
         options["resident_bytes"] = _bytes(min((cap for cap in caps if cap is not None), default=None), dtype)
         options["replicate_below"] = None if largest is None else largest + 1
     return Call(

@@ -1,7 +1,7 @@
 """What the planner found, as plain data and as tables."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 from fzero.errors import check_number
@@ -74,10 +74,11 @@ class Forecast:
     def fits(
         self, device: float | None = None, *, host: float | None = None, disk: float | None = None
     ) -> bool:
-        """Whether the peak is within these bytes a rank. None is no limit."""
+        """Whether the peak is within these bytes a rank. None is no limit. A CPU is its own host."""
         limits = {"device": device, "host": host, "disk": disk}
+        peak = replace(self.peak, host=self.peak.device) if self.device == "cpu" else self.peak
         within = [
-            getattr(self.peak, name) <= check_number("fits", name, limit)
+            getattr(peak, name) <= check_number("fits", name, limit)
             for name, limit in limits.items()
             if limit is not None
         ]

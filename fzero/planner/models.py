@@ -49,16 +49,19 @@ def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"reading {file} needs transformers; run `pip install transformers`, or give a parameter count"
         ) from error
     try:
-        config = transformers.AutoConfig.from_pretrained(file, local_files_only=True, trust_remote_code=False)
+        # The attention that a file asks for may need a GPU or a download, and has no weights of its own.
+        config = transformers.AutoConfig.from_pretrained(
+            file, local_files_only=True, trust_remote_code=False, attn_implementation="eager"
+        )
         kind = getattr(transformers, (config.architectures or [""])[0], None)
         with META:
-            model = (
-                kind(config)
-                if kind
-                else transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-            )
+            # The file may name a model's class, but not any other thing to call.
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                model = kind(config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0]
+        reason = repr(str(error).strip().partition("\n")[0][:300])  # it may quote the file
         raise FzeroError(
             f"transformers cannot build a model from {file} ({reason}); mend the file, or build the model "
             "on the meta device and give its params to fz.plan"

@@ -469,3 +469,68 @@ def test_objects_outside_the_chain_are_ready_and_a_note_says_to_wire_them_in():
     assert batches == [[[0, 1], [2, 3]]]
     for name in ("layer_drop", "eigenvalue", "sparse_attention", "monitor", "loader", "save_options"):
         assert any(f"config.{name}" in note for note in config.notes), name
+
+
+@pytest.mark.parametrize(
+    ("config", "path", "used"),
+    [
+        ({"amp": {"enabled": "auto", "opt_level": "auto"}}, "amp.enabled", "False"),
+        ({"torch_autocast": {"enabled": "auto"}}, "torch_autocast.enabled", "False"),
+        ({"zero_optimization": {"stage": "auto"}}, "zero_optimization.stage", "0"),
+        (
+            {"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "auto"}}},
+            "zero_optimization.offload_optimizer.device",
+            "'none'",
+        ),
+        (
+            {"bf16": {"enabled": True}, "data_types": {"keep_in_fp32_modules": "auto"}},
+            "data_types.keep_in_fp32_modules",
+            "left out",
+        ),
+    ],
+)
+def test_an_auto_that_nothing_fills_says_what_it_became(config, path, used):
+    assert f"so it is {used};" in note(read(config), f'{path} is "auto"')
+
+
+def test_auto_values_that_are_filled_or_picked_get_no_note():
+    assert fz.from_deepspeed(ALL_AUTO, auto=AUTO).notes == ()
+
+
+def test_clipping_that_is_off_in_one_spelling_is_not_turned_on_by_the_other():
+    with pytest.raises(fz.FzeroError, match="disagree"):
+        read({"optimizer": {"type": "SGD", "params": {"max_grad_norm": 1}}, "gradient_clipping": 0})
+    lamb = {"type": "Lamb", "params": {"max_grad_norm": 0}}
+    assert recipe_of(read({"optimizer": lamb, "gradient_clipping": 2}).tx).rules[0] == fz.clip(2)
+
+
+def test_a_function_of_the_rate_is_told_the_betas_that_one_cycle_would_set():
+    params = {"cycle_min_lr": 0.1, "cycle_max_lr": 0.2, "cycle_second_step_size": 7, "decay_step_size": 9}
+    config = {"scheduler": {"type": "OneCycle", "params": params}}
+    text = note(read(config, optimizer=fz.adam), "OneCycle also cycles the betas")
+    betas = eval(text.partition("betas=")[2].rpartition(", or set")[0])
+    assert "\n" not in text and betas == recipe_of(read(config, optimizer=fz.adam()).tx).rules[0].betas
+    params["cycle_momentum"] = False
+    assert read(config, optimizer=fz.adam).notes == ()
+
+
+def test_a_prefetch_size_without_overlap_gets_a_note():
+    zero = {"stage": 3, "overlap_comm": False, "stage3_prefetch_bucket_size": 10}
+    config = read({"zero_optimization": zero})
+    assert_chain(config, fz.shard_optimizer(fz.zero(3), overlap=False))
+    assert note(config, "zero_optimization.stage3_prefetch_bucket_size").endswith("with overlap_comm")
+
+
+@pytest.mark.parametrize(
+    ("zero", "offloads"),
+    [
+        ({"stage": 2, "offload_optimizer": {"device": "none"}}, False),
+        ({"stage": 0, "cpu_offload": True}, False),
+        ({"stage": 2, "cpu_offload": True}, True),
+        ({"stage": 3, "offload_param": {"device": "cpu"}}, True),
+    ],
+)
+def test_with_a_gpu_graph_harvesting_is_a_note_only_if_something_is_offloaded(monkeypatch, zero, offloads):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    config = read({"graph_harvesting": True, "zero_optimization": zero})
+    assert any("graph_harvesting" in note for note in config.notes) == offloads

@@ -124,6 +124,8 @@ def test_adam_and_lamb_follow_onnx_runtimes_formulas(name, given, formula):
         ({"lr_scheduler": object()}, None, r"lr_scheduler must be one of fz\.schedules"),
         ({}, "adagrad", r"optimizer\.name must be adam, lamb or sgd"),
         ({}, {"params": [{"params": ["a"], "lr": 1}]}, r"params\[0\] cannot set 'lr'"),
+        ({}, {"params": [{"params": ["a"]}, {"params": ["a"], "alpha": 0.5}]}, "weight 'a' twice"),
+        ({"optimizer": {"lr": 0.5}}, "lamb", "both in the options and as optimizer="),
         ({}, {"params": [{"alpha": 0.5}]}, r"params\[0\]\.params is missing"),
     ],
 )

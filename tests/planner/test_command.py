@@ -60,3 +60,17 @@ def test_a_hugging_face_config_gives_its_model_with_tied_weights_once(capsys, tm
 def test_bad_arguments_end_with_one_line(capsys, arguments, message):
     assert main(["plan", *arguments.split()]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_config_chooses_only_a_model_and_its_text_stays_text(capsys, tmp_path, monkeypatch):
+    transformers = pytest.importorskip("transformers")
+    from fzero.planner.models import from_config
+
+    calls, file = [], tmp_path / "config.json"
+    monkeypatch.setattr(transformers, "not_a_model", calls.append, raising=False)
+    small = {"model_type": "gpt2", "n_layer": 1, "attn_implementation": "flash_attention_2"}
+    file.write_text(json.dumps(small | {"architectures": ["not_a_model"]}))
+    assert "transformer.h.0.mlp.c_fc.weight" in from_config(file) and not calls
+    file.write_text(json.dumps({"model_type": "a\x1b[2J"}))
+    assert main(["plan", str(file), "--world-size", "2"]) == 1
+    assert capsys.readouterr().err.strip().isprintable()

@@ -182,3 +182,8 @@ def test_the_table_lists_every_collective_and_kernel(params):
 def test_bad_input_is_named(options, message):
     with pytest.raises(fz.FzeroError, match=message):
         fz.plan(**{"tx": fz.sgd(0.1), "params": meta(w=(4,)), "world_size": 4} | options)
+
+
+def test_a_cpu_job_must_fit_the_hosts_memory():
+    forecast = fz.plan(fz.adam(1e-3), meta(w=(1000,)), world_size=2, device="cpu")
+    assert forecast.fits(host=forecast.peak_bytes) and not forecast.fits(host=forecast.peak_bytes - 1)
