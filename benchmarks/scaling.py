@@ -7,6 +7,7 @@ The second shows how `init` and a step grow with ten times the parameters, and w
 """
 
 import argparse
+import gc
 import json
 from functools import partial
 from pathlib import Path
@@ -149,6 +150,8 @@ def main(argv=None):
     if args.leaves < 2 * GROWTH or args.params < 100 or min(args.rounds, args.threads) < 1:
         parser.error("it needs at least 20 --leaves, 100 --params, and one of --rounds and --threads")
     torch.set_num_threads(args.threads)
+    gc.collect()
+    gc.freeze()  # or whichever size sets off a full collection pays for scanning all of torch
     device, layers = args.device, 10
     shapes = {
         "parameters": [(2 * layers, round((args.params * n / layers) ** 0.5)) for n in (1, GROWTH)],

@@ -189,12 +189,16 @@ def _leading_back(module: nn.Module, tensors: Iterable[int]) -> set[int]:
             owned.add(id(value))
         hooked = id(value) in hooks or (hooked and not isinstance(value, nn.Module))
         for part in _parts(value):
+            if type(part) in _CONTAINERS and not part:  # most are empty tables of hooks, which lead nowhere
+                if own and type(part) is not tuple:
+                    owned.add(id(part))
+                continue
             holders[id(part)].append(id(value))
             derived = isinstance(part, Tensor) and part.grad_fn is not None
             stack.append(
                 (part, own and (derived or type(part) in _CONTAINERS or isinstance(part, nn.Module)), hooked)
             )
-    pending = list(owned)
+    pending = [key for key in owned if key in holders]
     while pending:
         found = set(holders[pending.pop()]) - owned
         owned |= found

@@ -33,8 +33,8 @@ class Weights:
         path = self.source
         if path.is_dir():
             patterns = (
+                "model.safetensors",  # first, as in transformers: an export may have left an old index
                 "model.safetensors.index.json",
-                "model.safetensors",
                 "*.safetensors.index.json",
                 "*.safetensors",
             )
