@@ -9,6 +9,7 @@ import shutil
 import tempfile
 import threading
 import weakref
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,10 @@ def aligned_empty(nbytes: int, pin: bool = False) -> torch.Tensor:
     owner = np.frombuffer(pages, dtype=np.uint8)
     tensor = torch.from_numpy(owner)
     if pin and torch.cuda.is_available():
+        # A fork, as for a DataLoader, would copy these pages at once, or on old kernels leave the GPU with
+        # the child's copy.
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_DONTFORK)
         # torch's own pinned allocator rounds up to a power of two and keeps what is freed.
         runtime, address = torch.cuda.cudart(), tensor.data_ptr()
         if code := int(runtime.cudaHostRegister(address, nbytes, 1)):  # 1: valid on every device
@@ -56,6 +61,7 @@ class _Request:
     tensor: torch.Tensor | None  # Keeps the memory alive until the last piece has moved.
     address: int
     pages: range
+    unclaimed: deque[tuple[int, int]]
     pieces_left: int
     after: list[Future[None]] = field(default_factory=list)
     error: Exception | None = None
@@ -127,26 +133,40 @@ class SwapFile:
         cuts = {start, *range(_round_up(start), stop, self._call_size), max(start, stop - stop % PAGE), stop}
         pieces = list(itertools.pairwise(sorted(cuts))) or [(start, stop)]
         pages = range(start // PAGE, _round_up(stop) // PAGE)
-        request = _Request(write, start, tensor, address, pages, len(pieces))
+        request = _Request(write, start, tensor, address, pages, deque(pieces), len(pieces))
         request.future.set_running_or_notify_cancel()  # Others will wait for it, so it cannot be cancelled.
+        try:
+            self._enqueue(request)
+        except BaseException as error:
+            # Later requests would wait for this one for ever, so it is finished here.
+            while request in self._pending and request.unclaimed:
+                self._run(request)
+            if self._closed or not isinstance(error, RuntimeError):  # The pool refuses work at exit.
+                raise
+        return request.future
+
+    def _enqueue(self, request: _Request) -> None:
         with self._lock:
             if self._closed:
-                raise FzeroError(f"{owner} is closed")
+                raise FzeroError(f"swap file in {self.directory} is closed")
             # Conflicts are by page, because a partial page is read, changed and written back whole.
             request.after = [
                 other.future
                 for other in self._pending
-                if (write or other.write)
-                and other.pages.start < pages.stop
-                and pages.start < other.pages.stop
+                if (request.write or other.write)
+                and other.pages.start < request.pages.stop
+                and request.pages.start < other.pages.stop
             ]
             self._pending.add(request)
             # The pool is first in, first out, so what a piece waits for has started: no deadlock.
-            for piece in pieces:
-                self._pool.submit(self._run, request, *piece)
-        return request.future
+            for _ in range(request.pieces_left):
+                self._pool.submit(self._run, request)
 
-    def _run(self, request: _Request, start: int, stop: int) -> None:
+    def _run(self, request: _Request) -> None:
+        try:
+            start, stop = request.unclaimed.popleft()
+        except IndexError:
+            return
         wait(request.after)
         try:
             if self._failed_write is not None:

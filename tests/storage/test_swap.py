@@ -5,10 +5,12 @@ import random
 import re
 import shutil
 import signal
+import sys
 import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -256,3 +258,34 @@ def test_pinned_memory_goes_from_the_device_to_disk(make):
     torch.cuda.synchronize()
     swap.write(0, buffer)
     assert torch.equal(contents(swap), noise(3 * PAGE))
+
+
+def test_an_interrupted_request_does_not_hold_up_later_ones(tmp_path):
+    file = SwapFile(tmp_path, 3 * PAGE, block_size=PAGE, queue_depth=1)
+    with (
+        mock.patch.object(file._pool, "submit", side_effect=[None, KeyboardInterrupt]),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        file.write(0, torch.ones(3 * PAGE, dtype=torch.uint8))
+    assert not file._pending
+    file.read(0, out := aligned_empty(3 * PAGE)).result(10)
+    assert out.eq(1).all()
+
+
+def test_requests_are_served_after_the_threads_have_ended_as_at_exit(tmp_path):
+    file = SwapFile(tmp_path, PAGE)
+    file._pool.shutdown()
+    file.write(4, torch.tensor([3.0])).result(10)
+    file.read(0, out := torch.ones(2)).result(10)
+    assert out.tolist() == [0, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_pinned_memory_is_not_handed_to_forked_workers():
+    runtime = mock.Mock(**{"cudaHostRegister.return_value": 0})
+    with mock.patch.multiple(torch.cuda, is_available=lambda: True, cudart=lambda: runtime):
+        tensor = aligned_empty(PAGE, pin=True)
+    with open("/proc/self/smaps") as maps:
+        regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps.read(), re.MULTILINE | re.DOTALL)
+    (flags,) = [flags for low, high, flags in regions if int(low, 16) <= tensor.data_ptr() < int(high, 16)]
+    assert "dc" in flags.split()
