@@ -7,6 +7,7 @@ the order of saving, which is not the order of steps once a run has gone back to
 import re
 import shutil
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,8 +47,9 @@ def begin(root: Path) -> Path:
         root.mkdir(parents=True, exist_ok=True)
         for path in created:
             sync_directory(path.parent)
-        for leftover in root.glob(f"{_HIDDEN}*"):
-            discard(leftover)
+        for leftover in list(root.glob(f"{_HIDDEN}*")):
+            with suppress(OSError):  # Renamed first: a job that still writes there must not commit the rest.
+                discard(leftover.rename(_hidden(root)))
         staging = _hidden(root)
         staging.mkdir()
     return staging

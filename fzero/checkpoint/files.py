@@ -91,6 +91,8 @@ def _header(streams: Sequence[Stream]) -> bytes:
     table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     offset = 0
     for stream in streams:
+        if stream.name in table:
+            raise FzeroError(f"the name {stream.name!r} would be in one file twice; rename that leaf or rule")
         end = offset + math.prod(stream.shape) * stream.dtype.itemsize
         dtype = dtype_name(stream.name, stream.dtype)
         table[stream.name] = {"dtype": dtype, "shape": stream.shape, "data_offsets": (offset, end)}

@@ -56,6 +56,8 @@ def read(location: Path) -> Checkpoint:
     """Opens what `find` returned. No tensor is read yet."""
     if not location.exists():
         raise FzeroError(f"cannot read {location}: it does not exist")
+    if (location / manifest.NAME).exists() and any(location.glob("rank-*.safetensors")):
+        return manifest.read(location)  # whatever else has been put beside it
     try:
         if deepspeed.holds(location):
             return deepspeed.read(location)

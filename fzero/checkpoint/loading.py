@@ -34,7 +34,7 @@ def load(
         tag: The checkpoint to take instead of the newest.
         missing_ok: Returns `like` if there is no checkpoint at all, so that one call starts or resumes a run.
         strict: False allows leaves and optimizers to differ. What the checkpoint lacks comes from `like`.
-        only_weights: Keeps the moments, the counters and the seed of `like`, as for fine-tuning.
+        only_weights: Keeps the moments, the counters, the seed and `extra` of `like`, as for fine-tuning.
         donate: Consumes `like` and reuses its memory. The files are then read twice: to check, and to load.
 
     >>> tx = fz.adam(0.1)
@@ -56,17 +56,18 @@ def load(
     if chosen is None:
         return like
     checkpoint, sources = _open(root / chosen, old, strict, only_weights)
-    if donate:  # `like` is given up only after all ranks have found their ranges whole.
-        with team.together("load"):
-            _read(sources, into=None)
-        consume(like)
     with team.together("load"):
         store = _successor(old, sources, donate)
+        if donate:  # `like` is given up only after all ranks have their memory, and found their ranges whole.
+            _read(sources, into=None)
+    if donate:
+        consume(like)
+    with team.together("load"):
         _read(sources, into=store)
         if not only_weights:
             _restore_counters(store, checkpoint)
     _start_new_rules(old, store, sources)
-    return TrainState(store, checkpoint.extra)
+    return TrainState(store, like.extra if only_weights else checkpoint.extra)
 
 
 def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:

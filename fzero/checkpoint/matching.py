@@ -43,7 +43,7 @@ def match(checkpoint: Checkpoint, store: Store, *, strict: bool, only_weights: b
             gaps[f"it has {other} where the state has {ours[entry.path]}, for"].append(repr(entry.path))
         elif fault := _fault(entry, found[0]):
             faults.append(fault)
-        elif len({t.path for t in found if t.kind == "trained"}) > 1 and strict:
+        elif len({t.path for t in found if t.kind in ("trained", "frozen")}) > 1 and strict:
             gaps["it has separate weights for the tied"].append(repr(entry.path))
         else:
             sources[entry] = found[0]

@@ -192,20 +192,28 @@ def _outcome(team: Team, topic: str, request: _Request) -> dict[str, Any]:
             merged.setdefault(post["id"], {}).update(post)
         return [post for ticket, post in merged.items() if ticket not in _followed]
 
-    def mine() -> list[dict[str, Any]]:
-        return [
-            post for post in news() if (post.get("root"), post.get("tag")) == (str(request.root), request.tag)
-        ]
+    def here(post: dict[str, Any]) -> bool:  # Nodes may mount one directory at different paths.
+        root = request.root
+        return post.get("root") == str(root) or ("name" in post and (root / post["name"]).is_dir())
 
-    def ended(posts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [post for post in posts if "name" in post or "error" in post]
+    def mine() -> list[dict[str, Any]]:
+        return [post for post in news() if here(post) and post["tag"] == request.tag]
+
+    def acceptable() -> list[dict[str, Any]]:
+        lenient = request.tag_check != "fail"
+        return mine() or [post for post in news() if "root" not in post or (lenient and here(post))]
+
+    def ended(post: dict[str, Any]) -> bool:
+        return "name" in post or "error" in post
 
     if not _soon(news, request.timeout):
         return {"error": f"rank 0 must call save too, but had not after {request.timeout:g} s"}
     writing = groups.timeout().total_seconds()
-    _soon(lambda: ended(news()), writing)
-    ticket = (_soon(mine, min(_PATIENCE, request.timeout)) or news()[::-1])[0]["id"]
-    outcome = _soon(lambda: ended([post for post in news() if post["id"] == ticket]), writing)
+    _soon(lambda: mine() or all(map(ended, news())), writing)
+    # What rank 0 has saved so far may have been its own business, so a mismatch is one only after `timeout`.
+    _soon(acceptable, request.timeout)
+    ticket = (_soon(mine, min(_PATIENCE, request.timeout)) or (acceptable() or news())[::-1])[0]["id"]
+    outcome = _soon(lambda: [post for post in news() if post["id"] == ticket and ended(post)], writing)
     _followed.add(ticket)
     return outcome[0] if outcome else {"error": "rank 0 did not finish saving within FZERO_TIMEOUT"}
 

@@ -46,3 +46,12 @@ def test_pruning_leaves_other_files_alone(tmp_path):
 def test_a_tag_must_be_a_plain_name(tag):
     with pytest.raises(FzeroError, match="tag must be"):
         directory.check_tag(tag)
+
+
+def test_a_save_that_another_job_has_begun_to_clear_cannot_commit(tmp_path, monkeypatch):
+    staging = directory.begin(tmp_path)
+    (staging / "rank-00000.safetensors").touch()
+    monkeypatch.setattr(directory, "discard", lambda folder: (folder / "rank-00000.safetensors").unlink())
+    directory.begin(tmp_path)
+    with pytest.raises(FzeroError, match="cannot write"):
+        directory.commit(staging, "a")

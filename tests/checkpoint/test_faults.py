@@ -106,8 +106,11 @@ def test_a_state_that_does_not_fit_is_refused_by_leaf(ranks, tmp_path):
             assert reason in message
 
 
-def test_separate_weights_do_not_silently_load_into_a_tied_one(tmp_path):
-    fz.save(tmp_path, fresh(chain(), reference.LM()))
+@pytest.mark.parametrize("frozen", [False, True])
+def test_separate_weights_do_not_silently_load_into_a_tied_one(tmp_path, frozen):
+    model = reference.LM()
+    model.head.weight.requires_grad_(not frozen)
+    fz.save(tmp_path, fresh(chain(), model))
     assert "separate weights for the tied 'embed.weight'" in failure(
         fz.load, tmp_path, fresh(chain(), reference.LM(tied=True))
     )
@@ -204,7 +207,8 @@ def save_with_own_tags(root, stage, tag_check):
     with short_patience(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         try:
-            result = fz.save(root, fresh(chain(stage)), tag=f"r{fz.rank()}", tag_check=tag_check).name
+            state = fresh(chain(stage))
+            result = fz.save(root, state, tag=f"r{fz.rank()}", tag_check=tag_check, timeout=2).name
         except fz.FzeroError as error:
             result = str(error)
     return result, len(caught)
@@ -226,7 +230,7 @@ def test_tags_are_checked_across_ranks(ranks, tmp_path):
 def save_to_own_disk(root, stage):
     with short_patience():
         try:
-            return fz.save(root / str(fz.rank()), fresh(chain(stage)), tag="local").name
+            return fz.save(root / str(fz.rank()), fresh(chain(stage)), tag="local", timeout=2).name
         except fz.FzeroError as error:
             return str(error)
 
@@ -249,6 +253,31 @@ def save_alone_and_together(root):
 def test_rank_0_may_save_alone_when_nothing_is_sharded(ranks, tmp_path):
     names = ["ckpt-000001-a", "ckpt-000002-a", "ckpt-000003-b"]
     assert ranks(2, save_alone_and_together, tmp_path) == [names, names]
+
+
+def save_alone_and_come_late(root, first, tag):
+    state = trained(chain(0))
+    with short_patience():
+        if fz.rank() == 0:
+            fz.save(root / first, state, tag=tag)
+            time.sleep(0.6)
+        return fz.save(root / "run", state)
+
+
+@pytest.mark.parametrize(("first", "tag", "number"), [("run", "best", 2), ("best", None, 1)])
+def test_a_lone_save_is_not_mistaken_for_the_common_one_after_it(ranks, tmp_path, first, tag, number):
+    paths = ranks(2, save_alone_and_come_late, tmp_path, first, tag)
+    assert paths == [tmp_path / f"run/ckpt-{number:06d}-step2"] * 2
+
+
+def save_through_own_mount(root):
+    return fz.save(root / ("run", "mount")[fz.rank()], trained(chain(0))).resolve()
+
+
+def test_ranks_may_reach_one_directory_by_different_paths(ranks, tmp_path):
+    (tmp_path / "mount").symlink_to(tmp_path / "run")
+    paths = ranks(2, save_through_own_mount, tmp_path, timeout=60)
+    assert paths == [tmp_path.resolve() / "run/ckpt-000001-step2"] * 2
 
 
 def save_sharded_alone(root):
@@ -290,3 +319,16 @@ def test_paths_that_are_no_directories_are_refused(tmp_path):
     assert "cannot write to" in failure(fz.save, tmp_path / "file", state)
     assert "is a file" in failure(fz.load, tmp_path / "file", state, missing_ok=True)
     assert "path in the file system" in failure(fz.save, "s3://bucket/run", state)
+
+
+def test_a_donated_state_survives_a_lack_of_memory_for_its_successor(tmp_path):
+    like = fz.init(chain(), {"w": torch.ones(2), "f": fz.Frozen(torch.ones(2))})
+    fz.save(tmp_path, like)
+    with mock.patch("fzero.executor.store.create", side_effect=fz.FzeroError("no room")):
+        assert "no room" in failure(fz.load, tmp_path, like, donate=True)
+    assert like.params["w"].tolist() == [1, 1]
+
+
+def test_two_tensors_never_share_a_name_in_a_file(tmp_path):
+    streams = [files.Stream("a/b/c", (1,), torch.float32, [torch.tensor([x])]) for x in (1.0, 2.0)]
+    assert "'a/b/c' would be in one file twice" in failure(files.write, tmp_path / "file", streams)

@@ -303,3 +303,13 @@ def test_the_version_1_sample_loads():
     assert_same_bits(state.opt_state, {"w": {"mu": w / 2, "nu": w / 4}})
     assert (int(state.step), float(state.loss_scale), state.extra) == (12, 512.0, {"epoch": 1})
     assert store_of(state).history.seed == 5
+
+
+def test_only_weights_does_not_inherit_the_data_position(tmp_path):
+    fz.save(tmp_path, fresh(chain()), extra={"next_batch": 9})
+    assert fz.load(tmp_path, fresh(chain()), only_weights=True).extra is None
+
+
+def test_files_that_are_put_into_a_checkpoint_do_not_change_its_format(tmp_path):
+    (fz.save(tmp_path, fresh(chain()).replace(step=4)) / "samples.h5").touch()
+    assert fz.load(tmp_path, fresh(chain())).step == 4
