@@ -81,8 +81,8 @@ def test_a_gpu_holds_only_a_few_units_besides_its_state_even_without_the_garbage
         forecast = fz.plan(chain(fz.zero(3)), params, world_size=4)
     finally:
         gc.enable()
-    # At most three resident, two ahead, a gradient and two buckets.
-    assert 3 * 2 * N // 16 < forecast.peak_bytes - forecast.state_bytes < 8.1 * 2 * N // 16
+    # At most three resident, two ahead, a gradient, its bucket and two more under way.
+    assert 3 * 2 * N // 16 < forecast.peak_bytes - forecast.state_bytes < 9.1 * 2 * N // 16
 
 
 def test_the_peak_follows_the_budgets(params):
