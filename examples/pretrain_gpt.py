@@ -42,15 +42,15 @@ def loss_fn(params, rows):
     return fz.Loss(total, targets.numel())
 
 
+def total_loss(params, rows):
+    return sum(loss_fn(params, part).total for part in rows.split(args.batch))
+
+
 def validate(state):
-    sums = torch.zeros(2, device=state.device)
-    for part in rows[cut:][fz.rank() :: fz.world_size()].split(args.batch):
-        loss = fz.evaluate(loss_fn, state, part)
-        sums[0] += loss.total
-        sums[1] += loss.count
+    total = fz.evaluate(total_loss, state, rows[cut:][fz.rank() :: fz.world_size()])
     if fz.world_size() > 1:  # evaluate returns this rank's result
-        torch.distributed.all_reduce(sums)
-    return float(sums[0] / sums[1])
+        torch.distributed.all_reduce(total)
+    return float(total) / rows[cut:, 1:].numel()
 
 
 def plot(history):

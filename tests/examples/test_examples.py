@@ -27,10 +27,15 @@ def test_the_table_lists_every_example():
     assert sorted(listed) == sorted(path.name for path in EXAMPLES.glob("*.py"))
 
 
-def test_the_quickstart_learns_and_samples(text):
+def check_quickstart(text):
     example = run("quickstart.py", "--text", text, "--steps", 8)
     assert example.losses[0] > 5 and example.losses[-1] < 3
-    assert example.sample.shape == (1, 208) and "0 times " in example.output
+    assert example.sample.shape == (1, 208)
+    assert ("0 times " in example.output) == (fz.rank() == 0)
+
+
+def test_the_quickstart_learns_and_samples(ranks, text):
+    ranks(2, check_quickstart, text)
 
 
 def check_plain_function():

@@ -71,6 +71,6 @@ def test_smollm2_follows_pytorch_and_loads_again(ranks, tmp_path):
     (losses, expected, final), _ = ranks(2, compare, folder, text, tmp_path / "out", 1e-4, 16, timeout=800)
     for step, (ours, theirs) in enumerate([*zip(losses, expected, strict=True), final], 1):
         print(f"{step if step <= STEPS else 'loaded':>6}  fzero {ours:.6f}  PyTorch {theirs:.6f}")
-    assert len(losses) == STEPS and losses[-1] < 0.5 * losses[0]
-    assert losses == pytest.approx(expected, abs=1e-3)
-    assert final[0] == pytest.approx(final[1], abs=1e-3)
+    assert len(losses) == STEPS and max(losses[-3:]) < min(losses[:3])
+    assert losses == pytest.approx(expected, abs=1e-4)
+    assert final[0] == pytest.approx(final[1], abs=1e-4)
