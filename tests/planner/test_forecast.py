@@ -104,7 +104,7 @@ def test_autocast_keeps_a_copy_of_whole_weights_but_not_of_sharded_ones(params):
         return forecast.peak_bytes - forecast.state_bytes
 
     assert extra(0) >= 2 * N * 15 / 16
-    assert extra(3) < 4 * N * 9 / 16
+    assert extra(3) < 4 * N * 10 / 16  # nine units, with two reductions under way, and no whole copy
 
 
 def test_a_given_loss_adds_its_activations():
