@@ -1,4 +1,4 @@
-"""A training script that resumes, saves on a signal, and can be told to fail: `python -m tests.faults.job`."""
+"""A training script that resumes, saves on a signal, and can be told to fail."""
 
 import json
 import os

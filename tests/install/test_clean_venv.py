@@ -38,7 +38,12 @@ def use(venv, folder, *command, locks=()):
         (home / lock).touch()
     before = sorted(home.rglob("*"))
     home.chmod(0o555)
-    environment = {"HOME": home, "PATH": venv / "bin", "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+    environment = {
+        "HOME": home,
+        "PATH": f"{venv}/bin",
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
     output = run(*command, cwd=folder, env=environment, timeout=280)
     assert sorted(home.rglob("*")) == before  # root could write in spite of the mode
     return output
