@@ -18,6 +18,9 @@ INTRODUCTION = """\
 Generated from the docstrings by `python docs/make_api.py`. The examples assume `import torch` and
 `import fzero as fz`. What is not listed here is private."""
 
+# Members that other modules of fzero use, and users should not.
+INTERNAL = {"DynamicScale.advance", "DynamicScale.floor", "ShardSpec.axis", "Checkpoint.leaves"}
+
 # A name goes under the first title whose prefix its module has.
 SECTIONS = {
     "Schedules": "fzero.transforms.schedules",
@@ -87,7 +90,9 @@ def blocks(value):
 
 def members(cls):
     for name, member in vars(cls).items():
-        if name.startswith("_") and not (name == "__call__" and member.__doc__):
+        if f"{cls.__name__}.{name}" in INTERNAL or (
+            name[0] == "_" and not (name == "__call__" and member.__doc__)
+        ):
             continue
         if isinstance(member, property | functools.cached_property):
             label = f".{name}"
@@ -105,7 +110,7 @@ def entry(name, value):
         if dataclasses.is_dataclass(value):
             shown = [each.name for each in dataclasses.fields(value) if each.repr and each.name[0] != "_"]
             yield textwrap.fill("Fields: " + ", ".join(f"`{each}`" for each in shown) + ".", 110)
-    elif not (inspect.isclass(value) and issubclass(value, Exception)):
+    elif not (inspect.isclass(value) and issubclass(value, Exception | fzero.Transform)):
         yield f"```text\n{textwrap.fill(signature(name, value), 100, subsequent_indent='    ')}\n```"
     yield from blocks(value)
     if inspect.isclass(value) and (lines := list(members(value))):

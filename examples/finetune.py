@@ -67,7 +67,7 @@ tx = fz.chain(
 )
 state, step = fz.init(tx, params, weights=folder, device=args.device), fz.make_step(tx, loss_fn)
 for _ in range(args.epochs):
-    for batch in fz.in_step(batches()):  # ranks may hold different numbers of batches
+    for batch in fz.lockstep(batches()):  # ranks may hold different numbers of batches
         state, metrics = step(state, batch)
         if fz.rank() == 0:
             print(f"step {state.calls}: loss {metrics.loss:.3f}", flush=True)

@@ -42,15 +42,9 @@ def loss_fn(params, rows):
     return fz.Loss(total, targets.numel())
 
 
-def total_loss(params, rows):
-    return sum(loss_fn(params, part).total for part in rows.split(args.batch))
-
-
 def validate(state):
-    total = fz.evaluate(total_loss, state, rows[cut:][fz.rank() :: fz.world_size()])
-    if fz.world_size() > 1:  # evaluate returns this rank's result
-        torch.distributed.all_reduce(total)
-    return float(total) / rows[cut:, 1:].numel()
+    loss, _ = fz.mean_loss(loss_fn, state, rows[cut:][fz.rank() :: fz.world_size()].split(args.batch))
+    return float(loss)
 
 
 def plot(history):

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from fzero.comm.groups import rank, world_size
 from fzero.errors import FzeroError, RankError
-from fzero.executor.batch import Microbatches, in_step
-from fzero.executor.evaluate import evaluate
+from fzero.executor.batch import Microbatches, lockstep
+from fzero.executor.evaluate import evaluate, mean_loss
 from fzero.executor.init import init
 from fzero.executor.lazy import materialize
 from fzero.executor.loss import Loss
@@ -20,7 +20,7 @@ from fzero.layout.tree import Buffer, Frozen
 from fzero.transforms import schedules
 from fzero.transforms.optimizers import adam, adamw, lamb, sgd
 from fzero.transforms.precision import DynamicScale, mixed_precision
-from fzero.transforms.recipe import accumulate, capture_update, chain, clip, partition, skip_limit
+from fzero.transforms.recipe import Transform, accumulate, capture_update, chain, clip, partition, skip_limit
 from fzero.transforms.rules import elementwise, ema, muon, rule
 from fzero.transforms.sharding import shard_optimizer
 
@@ -39,6 +39,7 @@ __all__ = [
     "ShardSpec",
     "Sharded",
     "TrainState",
+    "Transform",
     "accumulate",
     "adam",
     "adamw",
@@ -55,12 +56,13 @@ __all__ = [
     "from_module",
     "from_ort",
     "full_params",
-    "in_step",
     "init",
     "lamb",
     "load",
+    "lockstep",
     "make_step",
     "materialize",
+    "mean_loss",
     "mixed_precision",
     "muon",
     "partition",

@@ -4,8 +4,8 @@ import functools
 import importlib
 import math
 from collections.abc import Sequence
-from numbers import Real
 from contextvars import ContextVar
+from numbers import Real
 from typing import Any, Literal
 
 import torch

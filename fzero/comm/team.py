@@ -22,8 +22,9 @@ CALLS = (
     "value_and_grad",
     "apply_gradients",
     "evaluate",
+    "mean_loss",
     "unshard",
-    "in_step",
+    "lockstep",
     "save",
     "load",
     "Preemption.requested",
@@ -81,7 +82,7 @@ class Team:
         if lows[0] != highs[0]:
             raise FzeroError(
                 f"some ranks are in {CALLS[lows[0]]} while others are in {CALLS[highs[0]]}; all ranks must "
-                "make the same calls in the same order (for uneven data, loop over fz.in_step(loader))"
+                "make the same calls in the same order (for uneven data, loop over fz.lockstep(loader))"
             ) from error
         if highs[1]:
             raise self._shared(error) from error

@@ -1,7 +1,7 @@
 """One rank of the demo."""
 
 import time
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -56,10 +56,11 @@ def train(text: Tensor, steps: int, stage: int) -> None:
                 console.print(f"step {index + 1:>5}   loss {sum(recent) / len(recent):.3f}")
     console.print(f"{steps} steps in {time.perf_counter() - started:.0f} s.")
     console.print(_memory(state, size))
-    prompt = text[None, :8].long()
-    sample = fz.evaluate(
-        lambda params, x: apply.bind(params).generate(x, 300), state, prompt, gather_once=True
-    )  # type: ignore[operator]
+
+    def continued(params: Any, prompt: Tensor) -> Tensor:
+        return cast(GPT, apply.bind(params)).generate(prompt, 300)
+
+    sample = fz.evaluate(continued, state, text[None, :8].long(), gather_once=True)
     decoded = bytes(sample[0].tolist()).decode(errors="replace")
     console.print(Panel(Text("".join(c if c.isprintable() else " " for c in decoded)), title="A sample"))
 

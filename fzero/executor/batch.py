@@ -38,10 +38,10 @@ class Microbatches:
         return f"Microbatches({list(self._parts)!r})"
 
 
-def in_step(batches: Iterable[Any]) -> Iterator[Any]:
+def lockstep(batches: Iterable[Any]) -> Iterator[Any]:
     """Yields this rank's batches, and then empty ones until every rank has run out. No data is dropped.
 
-    >>> list(fz.in_step(["a", "b"]))
+    >>> list(fz.lockstep(["a", "b"]))
     ['a', 'b']
     """
     team, own, nothing = Team(), iter(batches), Microbatches(())
@@ -51,7 +51,7 @@ def in_step(batches: Iterable[Any]) -> Iterator[Any]:
             batch = next(own, nothing)
         except Exception as raised:
             error = raised
-        if not team.vote("in_step", batch is not nothing, error=error)[1][0]:
+        if not team.vote("lockstep", batch is not nothing, error=error)[1][0]:
             return
         yield batch
 

@@ -1,16 +1,18 @@
 """Runs a function of the weights without gradients, under any spec."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
 import optree
 import torch
+from torch import Tensor
 
-from fzero.errors import FzeroError
-from fzero.executor.batch import place
+from fzero.errors import FzeroError, RankError
+from fzero.executor.batch import Microbatches, place
 from fzero.executor.call import lending, meet, stores_in
+from fzero.executor.loss import Tally, read_loss
 from fzero.executor.state import TrainState, store_of
 
 
@@ -55,3 +57,42 @@ def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once:
         if all(new is old for new, old in zip(copies, leaves, strict=True))
         else treespec.unflatten(copies)
     )
+
+
+def mean_loss(
+    loss_fn: Callable[..., Any], state: TrainState, batches: Iterable[Any], *args: Any
+) -> tuple[Tensor, Any]:
+    """The loss and `aux` over all ranks' `batches`, weighted as in a step, but in eval mode.
+
+    All ranks call it, each with any number of batches. The result is the same on all.
+
+    >>> state = fz.init(fz.sgd(0.1), {"w": torch.ones(())})
+    >>> batches = [torch.ones(3), torch.zeros(1)]
+    >>> fz.mean_loss(lambda params, x: fz.Loss((params["w"] * x).sum(), len(x)), state, batches)
+    (tensor(0.7500), None)
+    """
+    store = store_of(state)
+    precision, tally = store.plan.precision, Tally(store.device)
+
+    def run(params: Any, *args: Any) -> None:
+        if isinstance(batches, Mapping | Tensor):
+            raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
+        for batch in batches:
+            for part in batch if isinstance(batch, Microbatches) else [batch]:
+                part = place(part, store.device, precision.dtype if precision.cast_batch else None)
+                tally.add(
+                    read_loss(loss_fn(optree.tree_map(lambda leaf: leaf, params), part, *args), store.device)
+                )
+
+    error = None
+    try:
+        evaluate(run, state, *args)
+    except RankError:  # all ranks have it
+        raise
+    except Exception as raised:
+        error = raised
+    lows, highs = store.team.vote("mean_loss", tally.digest, error=error)
+    for form in store.team.exchange(tally.form) if lows != highs else ():
+        tally.agree(form)
+    store.site.everyone.all_reduce(sums := tally.sums)()
+    return tally.means(sums, store.plan.report_dtype)

@@ -57,6 +57,7 @@ class TrainState:
 
     @property
     def opt_state(self) -> dict[str, dict[str, Tensor]]:
+        """The state of optimizers and rules, by path and then by slot."""
         return {path: dict(slots) for path, slots in self._part("opt_state").items()}
 
     @property
@@ -66,6 +67,7 @@ class TrainState:
 
     @property
     def loss_scale(self) -> Tensor:
+        """The scale at which the next backward runs."""
         return self._part("counters")["loss_scale"]
 
     @property
@@ -80,6 +82,7 @@ class TrainState:
 
     @property
     def device(self) -> torch.device:
+        """Where this rank computes."""
         return self._frame.site.device
 
     @property

@@ -142,16 +142,15 @@ class Store:
     def _entries(self) -> Iterator[Entry]:
         for path, (unit, segment) in self.plan.places.items():
             leaf, part = segment.leaf, segment.within(unit.owned)
-            held = (part.start - segment.start, part.stop - segment.start)
-            about = (self.site.primary(unit), len(unit.owned) < unit.numel, leaf.aliases, leaf.persistent)
+            start, stop = part.start - segment.start, part.stop - segment.start
+            held = (start, stop, self.site.primary(unit), len(unit.owned) < unit.numel)
             for slot in ("param", *dict(unit.style.slots)):
                 slab = self.slab(unit, "master" if slot == "param" else slot)
                 kind = leaf.kind if slot == "param" else "optimizer"
-                yield Entry(path, slot, kind, leaf.shape, slab.dtype, *held, *about, slab, segment.start)
+                what = (path, slot, kind, leaf.shape, slab.dtype)
+                yield Entry(*what, *held, leaf.aliases, leaf.persistent, slab, segment.start)
         for f in (f for jobs in self.plan.jobs.values() for job in jobs for f in job.fields):
             primary = self.team.rank == 0 if f.divided is None else self.site.primary(f.divided)
-            held, divided = (f.span.start, f.span.stop), f.divided is not None
+            held = (f.span.start, f.span.stop, primary, f.divided is not None)
             slab = self.slabs[f.path, f.slot]
-            yield Entry(
-                f.path, f.slot, "optimizer", f.shape, f.dtype, *held, primary, divided, (), True, slab, 0
-            )
+            yield Entry(f.path, f.slot, "optimizer", f.shape, f.dtype, *held, (), True, slab, 0)

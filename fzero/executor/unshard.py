@@ -32,7 +32,7 @@ def whole(store: Store, entry: Entry, share: Tensor) -> Tensor:
 
 def to_owners(store: Store, shares: Mapping[str, Tensor], owners: Mapping[str, int]) -> dict[str, Tensor]:
     """Joins each leaf's shares on the rank that holds the shard `owners[path]`."""
-    joined = {}
+    joined: dict[str, Tensor] = {}
     for unit, paths, mine, held, owned in _routes(store, owners):
         sent = torch.cat([shares[path] for path in paths])
         # Shards follow one another in the unit, so what arrives is this rank's leaves, end to end.

@@ -28,7 +28,11 @@ class Recipe:
 
 
 class Transform:
-    """A pure function from one recipe to the next."""
+    """A pure function from one recipe to the next: the type of `chain` and of all its parts.
+
+    >>> isinstance(fz.adam(1e-3), fz.Transform)
+    True
+    """
 
     name: ClassVar[str]
 

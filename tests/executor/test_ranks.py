@@ -50,7 +50,7 @@ def test_each_rank_may_use_its_own_head(ranks, stage, bucket_size):
 def check_uneven(stage):
     data = [[ref.rows(10 * rank + step) for step in range(4 + 4 * rank)] for rank in range(2)]
     tx = fz.chain(fz.sgd(0.1), fz.shard_optimizer(fz.zero(stage)))
-    state, history = ref.train(tx, ref.mlp(), ref.mse, fz.in_step(data[fz.rank()]))
+    state, history = ref.train(tx, ref.mlp(), ref.mse, fz.lockstep(data[fz.rank()]))
     steps = [[own[step] for own in data if step < len(own)] for step in range(8)]
     model, expected = ref.train_reference(
         ref.mlp(), sgd, lambda m, parts: sum(ref.mse(m, b) for b in parts) / len(parts), steps
@@ -321,3 +321,23 @@ def test_running_out_of_memory_in_a_gather_keeps_the_order_of_collectives(ranks)
     for failing in range(0, 24, 3):
         first, second = ranks(2, run_out_of_memory, failing)
         assert first == second
+
+
+def check_mean_loss(stage):
+    tx, (params, apply) = fz.shard_optimizer(fz.zero(stage)), fz.from_module(ref.mlp())
+    state, data = fz.init(tx, params, device="cpu"), [ref.rows(i, count=i + 1) for i in range(3)]
+
+    def loss_fn(params, batch):
+        loss = ref.mse(lambda x: apply(params, x), batch)
+        return fz.Loss(loss * len(batch["x"]), len(batch["x"]), {"twice": 2 * loss})
+
+    own = [[data[0], fz.Microbatches([data[1]])], [data[2]], []][fz.rank()]
+    expected = ref.mse(ref.mlp(), {name: torch.cat([batch[name] for batch in data]) for name in "xy"})
+    torch.testing.assert_close(fz.mean_loss(loss_fn, state, own), (expected, {"twice": 2 * expected}))
+    with pytest.raises(KeyError, match=r"^rank 2 raised KeyError"):
+        fz.mean_loss(loss_fn, state, own or [{}])
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_a_validation_loss_is_the_mean_over_uneven_ranks(ranks, stage):
+    ranks(3, check_mean_loss, stage)

@@ -54,7 +54,7 @@ def test_one_ranks_exception_is_raised_on_all_and_training_goes_on(ranks, stage)
 def check_uneven():
     model, tx = ref.mlp(dtype=torch.float64), chain(3, **TIGHT)
     shares = [[ref.rows(10 * rank + n, 6, torch.float64) for n in range(2 + 2 * rank)] for rank in range(2)]
-    state, _ = ref.train(tx, model, ref.mse, fz.in_step(shares[fz.rank()]))
+    state, _ = ref.train(tx, model, ref.mse, fz.lockstep(shares[fz.rank()]))
     steps = [[share[n] for share in shares if n < len(share)] for n in range(4)]
     trained, _ = ref.train_reference(
         model, sgd, lambda m, bs: sum(ref.mse(m, b) for b in bs) / len(bs), steps
