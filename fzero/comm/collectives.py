@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fzero.comm.groups import native_forced
+from fzero.comm.groups import native_forced, reach
 
 Wait = Callable[[], Any]
 # Sends between pairs cost the host two calls a peer, so larger groups take gloo's own collectives.
@@ -40,6 +40,10 @@ def _done() -> None:
     pass
 
 
+def _wait(*works: Any) -> Wait:
+    return lambda: [reach(work.wait) for work in works]
+
+
 class Group:
     """Some ranks, in ascending order. Without a process group it is this rank alone.
 
@@ -61,14 +65,14 @@ class Group:
         if self.alone:
             return _done
         self._count("all_reduce", tensor)
-        return dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self._group, async_op=True).wait
+        return _wait(dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self._group, async_op=True))
 
     def broadcast(self, tensor: Tensor) -> Wait:
         """From the first rank."""
         if self.alone:
             return _done
         self._count("broadcast", tensor)
-        return dist.broadcast(tensor.view(torch.uint8), group=self._group, group_src=0, async_op=True).wait
+        return _wait(dist.broadcast(tensor.view(torch.uint8), group=self._group, group_src=0, async_op=True))
 
     def all_gather(self, whole: Tensor, shard: Tensor | None = None) -> Wait:
         """Fills `whole` with every rank's `shard`. By default that is already in its place."""
@@ -77,11 +81,11 @@ class Group:
         if not self.alone:
             self._count("all_gather", whole)
             if not self._pairwise:
-                return _all_gather(whole, sent, group=self._group, async_op=True).wait
+                return _wait(_all_gather(whole, sent, group=self._group, async_op=True))
         works = self._swap([self._part(whole, peer) for peer in self._peers()], [sent] * (self.size - 1))
         if shard is not None:
             own.copy_(shard)
-        return lambda: [work.wait() for work in works]
+        return _wait(*works)
 
     def scratch_size(self, whole: int, in_place: bool) -> int:
         """The elements of scratch that `reduce_scatter` needs."""
@@ -95,15 +99,14 @@ class Group:
         self._count("reduce_scatter", whole)
         total = own if out is None else out
         if not self._pairwise:
-            return _reduce_scatter(total, whole, group=self._group, async_op=True).wait
+            return _wait(_reduce_scatter(total, whole, group=self._group, async_op=True))
         spare = list(scratch.view(-1, len(own)))
         # The first peer's part lands straight in `out`, which saves a pass over it.
         received, rest = (spare, spare) if out is None else ([out, *spare], [own, *spare])
         works = self._swap(received, [self._part(whole, peer) for peer in self._peers()])
 
         def wait() -> None:
-            for work in works:
-                work.wait()
+            _wait(*works)()
             for part in rest:
                 total.add_(part)
 
@@ -115,7 +118,7 @@ class Group:
             return sent
         received = sent.new_empty(sum(sizes))
         self._count("all_to_all", sent, sent.nbytes - sent_sizes[self.rank] * sent.itemsize)
-        dist.all_to_all_single(received, sent, sizes, sent_sizes, self._group)
+        _wait(dist.all_to_all_single(received, sent, sizes, sent_sizes, self._group, async_op=True))()
         return received
 
     def all_reduce_rows(self, matrix: Tensor) -> Wait:
@@ -146,8 +149,8 @@ class Group:
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> list[Any]:
         peers = self._peers()
         inward, outward = zip(received, peers, strict=True), zip(sent, peers, strict=True)
-        works = [self._lanes[peer < self.rank].recv([part], peer, 0) for part, peer in inward]
-        return works + [self._lanes[peer > self.rank].send([part], peer, 0) for part, peer in outward]
+        works = [reach(self._lanes[peer < self.rank].recv, [part], peer, 0) for part, peer in inward]
+        return works + [reach(self._lanes[peer > self.rank].send, [part], peer, 0) for part, peer in outward]
 
     def _count(self, collective: str, tensor: Tensor, sent: int | None = None) -> None:
         traffic.collectives += 1

@@ -3,6 +3,10 @@
 import atexit
 import os
 import sys
+import time
+import uuid
+import weakref
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +16,7 @@ import torch.distributed as dist
 from fzero.errors import FzeroError, check_number
 
 _groups: dict[tuple[Any, ...], Any] = {}
+_lost: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # why a job cannot go on
 
 
 def _joined() -> bool:
@@ -74,9 +79,44 @@ def default_backend() -> str:
 def join() -> bool:
     """Starts torch.distributed if a launcher asked for it. Says whether collectives are needed."""
     if not _joined() and "WORLD_SIZE" in os.environ and (world_size() > 1 or native_forced()):
-        dist.init_process_group(default_backend(), timeout=timeout())
+        store, me, size = next(dist.rendezvous("env://", timeout=timeout()))
+        store = dist.PrefixStore(_attempt(dist.PrefixStore("fzero", store), me, size), store)
+        dist.init_process_group(default_backend(), store=store, rank=me, world_size=size, timeout=timeout())
         atexit.register(_leave)
     return _joined() and (world_size() > 1 or native_forced())
+
+
+def _attempt(store: Any, me: int, size: int) -> str:
+    """A new name that all ranks share.
+
+    torchrun's store outlives a restart, so without one a rank may dial the address of a dead process.
+    The count of restarts will not do, because it differs between nodes.
+    """
+    if me:
+        name = store.get(f"ticket/{store.add('tickets', 1)}").decode()
+        store.add(name, 1)
+        return name
+    name, served, deadline = uuid.uuid4().hex, 0, time.monotonic() + timeout().total_seconds()
+    while (missing := size - 1 - store.add(name, 0)) > 0:
+        if time.monotonic() > deadline:
+            raise FzeroError(f"{missing} of {size} ranks did not start within FZERO_TIMEOUT; see their logs")
+        drawn = store.add("tickets", 0)
+        for ticket in range(served, drawn):
+            store.set(f"ticket/{ticket + 1}", name)
+        served = drawn
+        time.sleep(0.01)
+    return name
+
+
+def reach(transfer: Callable[..., Any], *args: Any) -> Any:
+    """Starts or awaits a transfer. Once one fails the rest fail at once, and not after a timeout each."""
+    if _lost and dist.group.WORLD in _lost:
+        raise dist.DistNetworkError(_lost[dist.group.WORLD])
+    try:
+        return transfer(*args)
+    except RuntimeError as error:
+        _lost[dist.group.WORLD] = f"rank {rank()} lost a peer: it died, or FZERO_TIMEOUT ran out. {error}"
+        raise dist.DistNetworkError(_lost[dist.group.WORLD]) from error
 
 
 def _leave() -> None:

@@ -69,14 +69,13 @@ class Team:
         ballot = [CALLS.index(call), int(error is not None), *values, *[0] * (_BALLOT - len(values))]
         tally = torch.tensor(ballot + [-value for value in ballot], device=_HOST)
         traffic.votes += 1
-        with self._reaching(call):
-            work = dist.all_reduce(tally, dist.ReduceOp.MAX, self._host, async_op=True)
-            deadline = None if timeout is None else time.monotonic() + timeout
-            while deadline is not None and not work.is_completed():
-                if time.monotonic() > deadline:
-                    raise FzeroError(f"all ranks must call {call}, but some had not after {timeout:g} s")
-                time.sleep(0.001)
-            work.wait()
+        work = groups.reach(lambda: dist.all_reduce(tally, dist.ReduceOp.MAX, self._host, async_op=True))
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while deadline is not None and not work.is_completed():
+            if time.monotonic() > deadline:
+                raise FzeroError(f"all ranks must call {call}, but some had not after {timeout:g} s")
+            time.sleep(0.001)
+        groups.reach(work.wait)
         counted = tally.tolist()
         highs, lows = counted[: len(ballot)], [-value for value in counted[len(ballot) :]]
         if lows[0] != highs[0]:
@@ -103,14 +102,14 @@ class Team:
         values = [value] * self.size
         if not self.alone:
             traffic.votes += 1
-            dist.all_gather_object(values, value, self._host)
+            groups.reach(dist.all_gather_object, values, value, self._host)
         return values
 
     def first(self, value: Any) -> Any:
         """Rank 0's `value`."""
         box = [value]
         if not self.alone:
-            dist.broadcast_object_list(box, 0, self._host, _HOST)
+            groups.reach(dist.broadcast_object_list, box, 0, self._host, _HOST)
         return box[0]
 
     def post(self, topic: str, value: Any) -> None:
@@ -123,16 +122,6 @@ class Team:
         if self._host is None or not (board := self._host.get_group_store()).check([topic]):
             return []
         return [json.loads(line) for line in board.get(topic).splitlines()]
-
-    @contextmanager
-    def _reaching(self, call: str) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            error.add_note(
-                f"fzero: rank {self.rank} lost a peer in {call}: it died, or FZERO_TIMEOUT ran out"
-            )
-            raise
 
     def _shared(self, error: Exception | None) -> RankError:
         """The error of the lowest rank that has one, rebuilt so that it is the same on all ranks."""

@@ -105,6 +105,7 @@ def full_params(state: TrainState, *, slot: str = "param", device: torch.device 
     """A copy of the whole tree, as plain tensors in master precision. All ranks call it.
 
     With `slot`, leaves that have optimizer state of that name give it instead: "ema", or Adam's "mu".
+    It has a tied weight once; for a module's state dict, use `fz.aggregate(state).weights()`.
     Leaves are joined one at a time, so `device="cpu"` serves a model that does not fit on a GPU.
 
     >>> fz.full_params(fz.init(fz.sgd(0.1), {"layer": [torch.ones(2), fz.Frozen(torch.zeros(1))]}))

@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -73,7 +73,9 @@ def plan(
     if mesh is not None:
         recipe = _with(recipe, replace(recipe.get(Sharding), mesh=_mesh(mesh, world_size)))
     if isinstance(params, numbers.Real | str | os.PathLike):
-        params = from_config(params) if isinstance(params, str | os.PathLike) else from_count(float(params))
+        params = (
+            from_config(params) if isinstance(params, str | os.PathLike) else from_count(cast(float, params))
+        )
     lowered = lower(recipe, describe(params)[0], rank, world_size, kind)
     notes = Notes()
     token = stand_in.set(DryKernels(notes))
