@@ -1,28 +1,44 @@
 """ZeRO as pure functions on PyTorch: compose transforms, make a state, and step it."""
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fzero.comm.groups import rank, world_size
-from fzero.errors import FzeroError, RankError
-from fzero.executor.batch import Microbatches, lockstep
-from fzero.executor.evaluate import evaluate, mean_loss
-from fzero.executor.init import init
-from fzero.executor.lazy import materialize
-from fzero.executor.loss import Loss
-from fzero.executor.module import from_module
-from fzero.executor.state import TrainState
-from fzero.executor.step import apply_gradients, make_step, value_and_grad
-from fzero.executor.unshard import full_params, unshard
-from fzero.executor.update import Metrics
-from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
-from fzero.layout.tree import Buffer, Frozen
-from fzero.transforms import schedules
-from fzero.transforms.optimizers import adam, adamw, lamb, sgd
-from fzero.transforms.precision import DynamicScale, mixed_precision
-from fzero.transforms.recipe import Transform, accumulate, capture_update, chain, clip, partition, skip_limit
-from fzero.transforms.rules import elementwise, ema, muon, rule
-from fzero.transforms.sharding import shard_optimizer
+# Defining this many classes would set off a collection of all torch's objects, which doubles the time.
+_collecting = gc.isenabled()
+gc.disable()
+try:
+    from fzero.comm.groups import rank, world_size
+    from fzero.errors import FzeroError, RankError
+    from fzero.executor.batch import Microbatches, lockstep
+    from fzero.executor.evaluate import evaluate, mean_loss
+    from fzero.executor.init import init
+    from fzero.executor.lazy import materialize
+    from fzero.executor.loss import Loss
+    from fzero.executor.module import from_module
+    from fzero.executor.state import TrainState
+    from fzero.executor.step import apply_gradients, make_step, value_and_grad
+    from fzero.executor.unshard import full_params, unshard
+    from fzero.executor.update import Metrics
+    from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
+    from fzero.layout.tree import Buffer, Frozen
+    from fzero.transforms import schedules
+    from fzero.transforms.optimizers import adam, adamw, lamb, sgd
+    from fzero.transforms.precision import DynamicScale, mixed_precision
+    from fzero.transforms.recipe import (
+        Transform,
+        accumulate,
+        capture_update,
+        chain,
+        clip,
+        partition,
+        skip_limit,
+    )
+    from fzero.transforms.rules import elementwise, ema, muon, rule
+    from fzero.transforms.sharding import shard_optimizer
+finally:
+    if _collecting:
+        gc.enable()
 
 __all__ = [
     "Buffer",

@@ -144,7 +144,7 @@ class Skeleton:
         for name, item in named(value).items() if isinstance(value, dict) else ():
             twin[name] = item
         if hasattr(value, "__dict__"):
-            object.__setattr__(twin, "__dict__", named(vars(value)))
+            vars(twin).update(named(vars(value)))
         return twin
 
 

@@ -23,6 +23,11 @@ class Spill:
         # Oldest first, which is the order in which the next microbatch will add to them.
         self._written: dict[Unit, None] = {}
         self._ahead: tuple[Unit, Tensor, Wait] | None = None
+        # Indexing with a list would wait for the device. Made during backward, these small lasting tensors
+        # would each split the memory of a freed gradient, and the heap would grow with the model.
+        if store.plan.offloads and "numbers" not in store.cache:
+            paths = {u: [s.leaf.path for s, _ in u.pieces(u.owned)] for u in store.plan.trained}
+            store.cache["numbers"] = {u: leaf_numbers(store, each, store.device) for u, each in paths.items()}
 
     def land(self, unit: Unit, total: Tensor, buffer: Tensor, add: bool) -> None:
         """Stores or adds `total`, and gives back the borrowed `buffer` that it lies in."""
@@ -64,11 +69,8 @@ class Spill:
     def _write(self, unit: Unit, total: Tensor, buffer: Tensor) -> None:
         store, pieces = self._store, list(unit.pieces(unit.owned))
         if pieces and store.site.primary(unit):
-            if ("numbers", unit) not in store.cache:  # indexing with a list would wait for the device
-                paths = (segment.leaf.path for segment, _ in pieces)
-                store.cache["numbers", unit] = leaf_numbers(store, paths, store.device)
             sums = kernels.sum_squares([cut(total, unit.owned, part) for _, part in pieces])
-            self._squares.index_copy_(0, store.cache["numbers", unit], sums)
+            self._squares.index_copy_(0, store.cache["numbers"][unit], sums)
         self._written[unit] = None
         self._writing.append((store.slab(unit, "grad").write(unit.owned, total), buffer))
         self._retire(keep=_WRITES)

@@ -119,6 +119,9 @@ def test_files_that_do_not_fit_are_named(tmp_path):
     with pytest.raises(fz.FzeroError, match=r"'w' has shape \(3,\), but 'w' in .* has \(2,\)"):
         load(tmp_path, {"w": torch.ones(2)}, {"w": 3})
     write_indexed(tmp_path, deep().state_dict())
+    with pytest.raises(fz.FzeroError, match="lacks 32"):  # a single file goes before an index
+        from_meta(deep, weights=tmp_path)
+    (tmp_path / "model.safetensors").unlink()
     (tmp_path / "part-1.safetensors").write_bytes(b"cut short")
     with pytest.raises(fz.FzeroError, match=r"cannot read the weights in .*part-1"):
         from_meta(deep, weights=tmp_path)
