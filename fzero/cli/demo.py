@@ -19,7 +19,7 @@ HELP = "train a small GPT on two ranks, or on every GPU"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--text", metavar="FILE", help="what to learn (default: Python's help topics)")
-    parser.add_argument("--steps", type=int, default=1000, help="default: %(default)s")
+    parser.add_argument("--steps", type=int, default=800, help="default: %(default)s")
     parser.add_argument("--stage", type=int, choices=range(4), default=2, help="default: %(default)s")
 
 

@@ -33,6 +33,8 @@ def train(text: Tensor, steps: int, stage: int) -> None:
     params, apply = fz.from_module(GPT(context=CONTEXT))
 
     def loss_fn(params: Any, rows: Tensor) -> Tensor:
+        if rows.is_cpu:  # most CPUs multiply bf16 far faster by way of fp32; the layers' outputs stay bf16
+            params = {path: weight.float() for path, weight in params.items()}
         return F.cross_entropy(apply(params, rows[:, :-1]).flatten(0, 1).float(), rows[:, 1:].flatten())
 
     state, step = fz.init(tx, params), fz.make_step(tx, loss_fn)
