@@ -1,5 +1,6 @@
 """Predictions against real ranks."""
 
+import contextlib
 import itertools
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import fzero as fz
 from benchmarks import meters  # by this name, ranks that started earlier find it too
 from tests import reference as ref
+from tests.ranks import Ranks
 from tests.planner.jobs import counted, language_model, layers, predicted
 
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -129,8 +131,11 @@ def _peaks():
 @pytest.mark.skipif(
     sys.platform != "linux" or not Path("/proc/self/clear_refs").exists(), reason="reads Linux's peak RSS"
 )
-def test_peak_falls_with_the_stage_and_is_near_the_estimate_with_huge_buckets(ranks):
-    for rows in ranks(4, _peaks):
+def test_peak_falls_with_the_stage_and_is_near_the_estimate_with_huge_buckets():
+    # Ranks of its own: in used ones, malloc fills old holes in the heap and never gives those pages back.
+    with contextlib.closing(Ranks()) as fresh:
+        peaks = fresh(4, _peaks)
+    for rows in peaks:
         measured, estimates, buckets = zip(*rows, strict=True)
         assert all(more > less for more, less in itertools.pairwise(measured)), measured
         assert estimates == pytest.approx(measured, rel=0.1)
