@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import fzero as fz
 from benchmarks import meters  # by this name, ranks that started earlier find it too
 from tests import reference as ref
-from tests.ranks import Ranks
 from tests.planner.jobs import counted, language_model, layers, predicted
+from tests.ranks import Ranks
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
