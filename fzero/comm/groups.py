@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from fzero.errors import FzeroError, check_number
+from fzero.storage import device as devices
 
 _groups: dict[tuple[Any, ...], Any] = {}
 _lost: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # why a job cannot go on
@@ -54,28 +55,21 @@ def native_forced() -> bool:
     return os.environ.get("FZERO_COLLECTIVES") == "native"
 
 
-def choose_device(device: torch.device | str | int | None) -> torch.device:
-    try:
-        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device is None else device)
-    except (RuntimeError, TypeError) as error:
-        raise FzeroError(f"device must be something like 'cpu' or 'cuda:0', not {device!r}") from error
-    if chosen.type != "cuda":
-        return torch.device("cpu") if chosen.type == "cpu" else chosen
-    count, index = torch.cuda.device_count(), chosen.index
-    if index is None:
-        # A launcher that shows each rank one GPU has already chosen.
-        local = "0" if count == 1 and "CUDA_VISIBLE_DEVICES" in os.environ else os.environ.get("LOCAL_RANK")
-        index = torch.cuda.current_device() if local is None else int(local)
-    if index >= count:
-        raise FzeroError(
-            f"this rank wants cuda:{index}, but sees {count} GPUs; start fewer ranks, or use 'cpu'"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+def device_backend(device_type: str) -> str:
+    """The backend for tensors of this type of device. FZERO_BACKEND chooses the accelerator's."""
+    chosen = os.environ.get("FZERO_BACKEND") if device_type != "cpu" else None
+    return chosen or dist.get_default_backend_for_device(device_type)
 
 
 def default_backend() -> str:
-    return "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+    kind = devices.accelerator()
+    usable = kind is not None and dist.is_backend_available(device_backend(kind))
+    return f"cpu:gloo,{kind}:{device_backend(kind)}" if kind and usable else "gloo"
+
+
+def choose_device(device: torch.device | str | int | None) -> torch.device:
+    """This rank's device. Unlike NCCL, gloo lets several ranks share one."""
+    return devices.choose_device(device, shared=os.environ.get("FZERO_BACKEND") == "gloo")
 
 
 def join() -> bool:
@@ -143,7 +137,7 @@ def reach(transfer: Callable[..., Any], *args: Any) -> Any:
 
 def _leave() -> None:
     # After a crash NCCL would wait for peers that are waiting for this rank, and the launcher for both.
-    if _joined() and not (hasattr(sys, "last_value") and torch.cuda.is_initialized()):
+    if _joined() and not (hasattr(sys, "last_value") and devices.accelerator()):
         dist.destroy_process_group()
         _groups.clear()
 
@@ -155,7 +149,7 @@ def process_group(rows: list[list[int]], device: torch.device, purpose: str) -> 
         del _groups[key]
     key = (world, device.type, purpose, *map(tuple, rows))
     if key not in _groups:
-        backend = "fake" if dist.get_backend() == "fake" else dist.get_default_backend_for_device(device)
+        backend = "fake" if dist.get_backend() == "fake" else device_backend(device.type)
         for row in rows:
             group = dist.new_group(row, timeout=timeout(), backend=backend)
             if rank() in row:

@@ -16,9 +16,9 @@ from fzero.executor.batch import place
 from fzero.executor.call import Lending
 from fzero.executor.loss import Loss, Tally, read_loss
 from fzero.executor.phases import phase
-from fzero.executor.seeds import seeded
 from fzero.executor.sweep import resident_squares
 from fzero.layout.units import Unit
+from fzero.storage.device import seeded
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fzero.comm.team import Team
 from fzero.errors import FzeroError
+from fzero.storage.device import upload
 
 
 class Microbatches:
@@ -170,11 +171,7 @@ def place(batch: Any, device: torch.device, dtype: torch.dtype | None = None, op
             return leaf if moved is inner else _like(leaf, moved)
         if not isinstance(leaf, Tensor):
             return leaf
-        plain = type(leaf) is Tensor and leaf.layout == torch.strided and not leaf.requires_grad
-        if queued := plain and leaf.is_cpu and device.type == "cuda":
-            # The transfer may run steps later, when the caller has refilled its own tensor.
-            leaf = torch.empty_like(leaf, pin_memory=True).copy_(leaf)
-        return leaf.to(device, dtype if leaf.is_floating_point() else None, non_blocking=queued)
+        return upload(leaf, device, dtype if leaf.is_floating_point() else None)
 
     leaves, treespec = optree.tree_flatten(batch, lambda node: type(node).__name__ == "TrainState")
     moved = [move(leaf) for leaf in leaves]

@@ -15,12 +15,12 @@ from fzero.comm.team import Team
 from fzero.errors import FzeroError, check_count
 from fzero.executor.plan import lower
 from fzero.executor.rules import initialize_rules
-from fzero.executor.seeds import seeded
 from fzero.executor.state import TrainState
 from fzero.executor.store import History, Site, Store
 from fzero.executor.weights import Weights
 from fzero.layout.tree import Leaf, Tree, describe, origins
 from fzero.layout.units import Segment, Unit
+from fzero.storage.device import seeded
 from fzero.storage.slab import CHUNK, HOST
 from fzero.transforms.recipe import Recipe, Transform, recipe_of
 

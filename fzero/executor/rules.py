@@ -11,11 +11,11 @@ from torch import Tensor
 import fzero_kernels as kernels
 from fzero.errors import FzeroError
 from fzero.executor.entries import Entry
-from fzero.executor.seeds import seeded
 from fzero.executor.stages import Cohort, Job, Stage, flatten_state, work_dtype
 from fzero.executor.store import Store
 from fzero.executor.sweep import Batch, leaf_numbers, optimize
 from fzero.executor.unshard import from_owners, to_owners, whole
+from fzero.storage.device import seeded
 from fzero.transforms.optimizers import Optimizer
 from fzero.transforms.recipe import Clip
 from fzero.transforms.rules import Tensors, UserRule

@@ -10,6 +10,7 @@ from torch import Tensor
 from fzero.errors import FzeroError
 from fzero.executor import loss
 from fzero.executor.store import Store
+from fzero.storage.device import is_accelerator, pinned_like, record_event
 from fzero.transforms.recipe import SkipLimit
 
 # How many calls old a GPU's report is when it is read. It is fixed, so all ranks raise in the same call.
@@ -29,11 +30,9 @@ def watch(stores: Sequence[Store], streaks: Sequence[Tensor], finite: Tensor) ->
     excess = torch.stack([streak - limit for streak, limit in zip(streaks, limits, strict=True)]).max()
     values = torch.stack([excess, finite.int().argmin(), (~finite).sum()])
     lag, copied = 0 if loss.on_host(values) else LAG, None
-    if values.is_cuda:
-        values = torch.empty(3, dtype=values.dtype, device="cpu", pin_memory=True).copy_(
-            values, non_blocking=True
-        )
-        copied = torch.cuda.current_stream(stores[0].device).record_event()
+    if is_accelerator(values.device):
+        values = pinned_like(values).copy_(values, non_blocking=True)
+        copied = record_event(stores[0].device)
     reports = stores[0].cache.setdefault("skips", [])
     reports.append(_Report(values, copied, [store.plan.numbers for store in stores]))
     if len(reports) <= lag:

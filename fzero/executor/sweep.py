@@ -12,7 +12,8 @@ import fzero_kernels as kernels
 from fzero.executor.stages import Cohort
 from fzero.executor.store import Store
 from fzero.layout.spec import Disk, Host, memory_of
-from fzero.layout.units import PAGE, Unit, cut
+from fzero.layout.units import PAGE_NUMEL, Unit, cut
+from fzero.storage.device import is_accelerator
 from fzero.storage.pool import allocate
 from fzero.storage.slab import HOST
 from fzero.storage.stream import Access, stream
@@ -165,9 +166,11 @@ def _buffers(
     memories = [memory_of(part) for spec in specs for part in (spec.optimizer, spec.grads, spec.params)]
     disk = next((memory for memory in memories if isinstance(memory, Disk)), Disk(""))
     widths = {unit: sum(slab.dtype.itemsize for slab in slabs.values()) for unit, slabs in units.items()}
-    useful = max((len(unit.owned) + PAGE) * width for unit, width in widths.items())
-    nbytes = max(min(disk.buffer_bytes, useful), PAGE * max(widths.values()))
-    tiles = sum(len(unit.owned) // (nbytes // width // PAGE * PAGE) + 1 for unit, width in widths.items())
+    useful = max((len(unit.owned) + PAGE_NUMEL) * width for unit, width in widths.items())
+    nbytes = max(min(disk.buffer_bytes, useful), PAGE_NUMEL * max(widths.values()))
+    tiles = sum(
+        len(unit.owned) // (nbytes // width // PAGE_NUMEL * PAGE_NUMEL) + 1 for unit, width in widths.items()
+    )
     count = min(disk.buffer_count, tiles + 1)
-    pin = compute.type == "cuda" and Host(pin=False) not in memories
+    pin = is_accelerator(compute) and Host(pin=False) not in memories
     return [allocate(nbytes, torch.uint8, device, pin=pin) for _ in range(count)]

@@ -16,9 +16,9 @@ from fzero.errors import FzeroError, RankError, check_count, check_number
 from fzero.executor.batch import place, split_any
 from fzero.executor.evaluate import evaluate
 from fzero.executor.loss import read_loss
-from fzero.executor.seeds import seeded
 from fzero.executor.state import TrainState, store_of
 from fzero.layout.tree import Leaf, Tree, describe, flatten
+from fzero.storage.device import seeded
 from fzero.transforms.recipe import Accumulate
 
 

@@ -15,7 +15,7 @@ from fzero.layout.tree import Kind, Leaf, no_match
 # A layer of this many elements is worth a collective of its own.
 _LAYER_SIZE = 1 << 20
 # Elements to a 4 KiB page at 16 bits: direct I/O moves whole pages.
-PAGE = 2048
+PAGE_NUMEL = 2048
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _lay_out(
     parts = (style.spec.params, style.spec.grads, style.spec.optimizer)
     shard, shards = position(style.spec.axis) if any(isinstance(part, Sharded) for part in parts) else (0, 1)
     on_disk = any(isinstance(memory_of(part), Disk) for part in parts)
-    numel = round_up(max(end, 1), shards * (PAGE if on_disk else _alignment(end // shards)))
+    numel = round_up(max(end, 1), shards * (PAGE_NUMEL if on_disk else _alignment(end // shards)))
     return Unit(index, style, tuple(segments), numel, shard, shards)
 
 

@@ -12,7 +12,7 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device, *, pin: bool 
     """A flat tensor of zeros that may be written to outside inference mode."""
     nbytes = numel * dtype.itemsize
     with torch.inference_mode(False):
-        if device.type == "cpu" and nbytes and (nbytes >= _MAPPED or (pin and torch.cuda.is_available())):
+        if device.type == "cpu" and nbytes and (nbytes >= _MAPPED or pin):
             return aligned_empty(nbytes, pin).view(dtype)
         return torch.zeros(numel, dtype=dtype, device=device)
 
@@ -20,7 +20,7 @@ def allocate(numel: int, dtype: torch.dtype, device: torch.device, *, pin: bool 
 class Pool:
     """Lends flat buffers of arbitrary contents, and counts the bytes on loan.
 
-    Fresh host memory costs a page fault for each page, so those buffers are kept. CUDA's allocator does
+    Fresh host memory costs a page fault for each page, so those buffers are kept. A device's allocator does
     that by itself.
     """
 

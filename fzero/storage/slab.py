@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +11,12 @@ from torch import Tensor
 
 from fzero.layout.spec import Disk, Host, Memory
 from fzero.layout.units import cut, round_up
+from fzero.storage.device import HOST, copy_aside, copy_threads, is_accelerator, pinned_like, record_event
 from fzero.storage.pool import allocate
-from fzero.storage.swap import PAGE, SwapFile
+from fzero.storage.swap import PAGE_BYTES, SwapFile
 
 Wait = Callable[[], Any]
 Key = TypeVar("Key", bound=Hashable)
-HOST = torch.device("cpu")
 CHUNK = 1 << 22  # elements that a copy into a slab holds at once
 
 
@@ -32,39 +31,6 @@ class SlabSpec:
         return len(self.span) * self.dtype.itemsize
 
 
-@cache
-def _lane(device: torch.device, inbound: bool) -> torch.cuda.Stream:
-    """A stream for each direction, as the bus carries both at once."""
-    return torch.cuda.Stream(device)
-
-
-@cache
-def _couriers(device: torch.device) -> ThreadPoolExecutor:
-    """Threads that pass data on between a disk and a GPU, while the caller goes on queueing kernels."""
-    # A thread that has not chosen its device would open a context on GPU 0.
-    return ThreadPoolExecutor(4, "fzero-courier", torch.cuda.set_device, (device,))
-
-
-def _queued(tensor: Tensor) -> torch.cuda.Event:
-    """The end of the work queued so far, which may still write the tensor, or use its recycled memory."""
-    return torch.cuda.current_stream(tensor.device).record_event()
-
-
-def _cross(dst: Tensor, src: Tensor, *after: torch.cuda.Event) -> torch.cuda.Event:
-    """Starts a copy between host and GPU, beside the compute stream. Both tensors must outlive it."""
-    lane = _lane((dst if dst.is_cuda else src).device, dst.is_cuda)
-    for event in after:
-        lane.wait_event(event)
-    # Inference mode is per thread, and only in it can every tensor be written to.
-    with torch.cuda.stream(lane), torch.inference_mode():
-        dst.copy_(src, non_blocking=True)
-    return lane.record_event(torch.cuda.Event(blocking=True))  # waiting for it leaves the core to others
-
-
-def _staging(like: Tensor) -> Tensor:
-    return torch.empty(len(like), dtype=like.dtype, device=HOST, pin_memory=True)
-
-
 class Slab:
     """`read` and `write` start a transfer of the elements `part`; `get` and `put` also wait for it.
 
@@ -73,6 +39,7 @@ class Slab:
     """
 
     tensor: Tensor | None = None
+    damage: str | None = None  # why its values can no longer be trusted, by any state that shares it
 
     def __init__(self, spec: SlabSpec) -> None:
         self.span, self.dtype = spec.span, spec.dtype
@@ -115,9 +82,9 @@ class RamSlab(Slab):
 
     def __init__(self, spec: SlabSpec, device: torch.device) -> None:
         super().__init__(spec)
-        pin = device.type == "cuda" and spec.memory is not None and getattr(spec.memory, "pin", True)
+        pin = is_accelerator(device) and spec.memory is not None and getattr(spec.memory, "pin", True)
         self.tensor = allocate(len(spec.span), spec.dtype, device if spec.memory is None else HOST, pin=pin)
-        self._last: list[torch.cuda.Event] = []
+        self._last: list[torch.Event] = []
 
     def read(self, part: range, out: Tensor) -> Wait:
         return self._copy(out, self.get(part))
@@ -126,10 +93,12 @@ class RamSlab(Slab):
         return self._copy(self.get(part), src)
 
     def _copy(self, dst: Tensor, src: Tensor) -> Wait:
-        if dst.is_cuda == src.is_cuda:
+        if is_accelerator(dst.device) == is_accelerator(src.device):
             dst.copy_(src)
             return lambda: None
-        copied = _cross(dst, src, _queued(dst if dst.is_cuda else src), *self._last)
+        # Queued kernels may still write the device's tensor, or use its memory from an earlier life.
+        queued = record_event(src.device if dst.is_cpu else dst.device)
+        copied = copy_aside(dst, src, queued, *self._last)
         self._last = [copied]
         return lambda kept=(dst, src): copied.synchronize()  # type: ignore[misc]
 
@@ -143,21 +112,21 @@ class DiskSlab(Slab):
     def read(self, part: range, out: Tensor) -> Wait:
         if out.is_cpu:
             return self._file.read(self._at(part), out).result
-        if not out.is_cuda:
+        if not is_accelerator(out.device):
             return lambda: out.copy_(self.get(part))
-        staged, free = _staging(out), _queued(out)
+        staged, free = pinned_like(out), record_event(out.device)
 
         def bring() -> None:
             self._file.read(self._at(part), staged).result()
-            _cross(out, staged, free).synchronize()
+            copy_aside(out, staged, free).synchronize()
 
         return self._relay(bring, out)
 
     def write(self, part: range, src: Tensor) -> Wait:
-        if not src.is_cuda:
+        if not is_accelerator(src.device):
             return self._file.write(self._at(part), src.cpu()).result
-        staged = _staging(src)
-        copied = _cross(staged, src, _queued(src))
+        staged = pinned_like(src)
+        copied = copy_aside(staged, src, record_event(src.device))
 
         def send() -> None:
             copied.synchronize()
@@ -170,7 +139,7 @@ class DiskSlab(Slab):
             wait(earlier)  # The pool is first in, first out, so these have started.
             errand()
 
-        self._last = [_couriers(tensor.device).submit(run, self._last, tensor)]
+        self._last = [copy_threads(tensor.device).submit(run, self._last, tensor)]
         return self._last[0].result
 
     def _at(self, part: range) -> int:
@@ -195,7 +164,7 @@ def create(specs: Mapping[Key, SlabSpec], device: torch.device) -> dict[Key, Sla
     for key, spec in specs.items():
         if isinstance(spec.memory, Disk):
             offsets[key] = sizes[spec.memory]
-            sizes[spec.memory] += round_up(spec.nbytes, PAGE)
+            sizes[spec.memory] += round_up(spec.nbytes, PAGE_BYTES)
     files = {
         disk: SwapFile(
             disk.path, size, block_bytes=disk.block_bytes, queue_depth=disk.queue_depth, threads=disk.threads

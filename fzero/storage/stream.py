@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from torch import Tensor
 
-from fzero.layout.units import PAGE
+from fzero.layout.units import PAGE_NUMEL
 from fzero.storage.slab import Slab, Wait
 
 T = TypeVar("T")
@@ -65,7 +65,12 @@ def _tiles(
     jobs: Iterable[tuple[T, range, Mapping[str, Access]]], nbytes: int
 ) -> Iterator[tuple[T, range, Mapping[str, Access]]]:
     for job, span, accesses in jobs:
-        size = nbytes // sum(access.slab.dtype.itemsize for access in accesses.values()) // PAGE * PAGE
+        size = (
+            nbytes
+            // sum(access.slab.dtype.itemsize for access in accesses.values())
+            // PAGE_NUMEL
+            * PAGE_NUMEL
+        )
         for start in range(span.start, span.stop, size):
             yield job, range(start, min(start + size, span.stop)), accesses
 

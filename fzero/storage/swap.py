@@ -19,15 +19,16 @@ import torch
 
 from fzero.errors import FzeroError, check_count
 from fzero.layout.units import round_up
+from fzero.storage import device
 
-PAGE = mmap.PAGESIZE
+PAGE_BYTES = mmap.PAGESIZE
 _LARGEST_CALL = 1 << 30  # Linux cuts a read or write short at 2 GiB.
 
 
 def aligned_empty(nbytes: int, pin: bool = False) -> torch.Tensor:
-    """A uint8 tensor that starts on a page boundary. `pin` page-locks it, if there is a CUDA device.
+    """A uint8 tensor that starts on a page boundary. `pin` page-locks it, if there is an accelerator.
 
-    >>> aligned_empty(100).data_ptr() % PAGE
+    >>> aligned_empty(100).data_ptr() % PAGE_BYTES
     0
     """
     nbytes = check_count("aligned_empty", "nbytes", nbytes, low=0)
@@ -41,17 +42,12 @@ def aligned_empty(nbytes: int, pin: bool = False) -> torch.Tensor:
         pages.madvise(mmap.MADV_HUGEPAGE)  # Fewer page faults, and fewer segments in a disk request.
     owner = np.frombuffer(pages, dtype=np.uint8)
     tensor = torch.from_numpy(owner)
-    if pin and torch.cuda.is_available():
+    if pin and device.accelerator():
         # A fork, as for a DataLoader, would copy these pages at once, or on old kernels leave the GPU with
         # the child's copy.
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_DONTFORK)
-        # torch's own pinned allocator rounds up to a power of two and keeps what is freed.
-        runtime, address = torch.cuda.cudart(), tensor.data_ptr()
-        if code := int(runtime.cudaHostRegister(address, nbytes, 1)):  # 1: valid on every device
-            raise FzeroError(f"cannot pin {nbytes:,} bytes of host memory (CUDA error {code}); turn pin off")
-        # The callback holds `pages`, so that they are unpinned before they are unmapped.
-        weakref.finalize(owner, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+        device.pin(tensor, owner, pages)
     return tensor
 
 
@@ -75,7 +71,7 @@ class SwapFile:
     `read` and `write` never block. They take effect in the order of the calls wherever they overlap, and
     the tensor must be left alone until the future is done. Each of `threads` threads hands the kernel up
     to `queue_depth` blocks of `block_bytes` at a time. `direct` says whether the page cache is
-    bypassed; if so, data moves without a copy when its address and offset are multiples of `PAGE`.
+    bypassed; if so, data moves without a copy when its address and offset are multiples of `PAGE_BYTES`.
 
     >>> swap, out = SwapFile(".", 1 << 20), torch.empty(3)
     >>> _ = swap.write(10, torch.tensor([1.0, 2.0]))
@@ -96,7 +92,7 @@ class SwapFile:
     ) -> None:
         self.directory = os.fspath(directory)
         self.nbytes = check_count("SwapFile", "nbytes", nbytes, low=0)
-        block = round_up(check_count("SwapFile", "block_bytes", block_bytes), PAGE)
+        block = round_up(check_count("SwapFile", "block_bytes", block_bytes), PAGE_BYTES)
         self._call_size = min(block * check_count("SwapFile", "queue_depth", queue_depth), _LARGEST_CALL)
         self._pool = ThreadPoolExecutor(check_count("SwapFile", "threads", threads), "fzero-swap")
         self._fd = _reserve(self.directory, self.nbytes)
@@ -133,12 +129,12 @@ class SwapFile:
         # Partial pages at the ends are pieces of their own, so that the rest needs no copy.
         cuts = {
             start,
-            *range(round_up(start, PAGE), stop, self._call_size),
-            max(start, stop - stop % PAGE),
+            *range(round_up(start, PAGE_BYTES), stop, self._call_size),
+            max(start, stop - stop % PAGE_BYTES),
             stop,
         }
         pieces = list(itertools.pairwise(sorted(cuts))) or [(start, stop)]
-        pages = range(start // PAGE, round_up(stop, PAGE) // PAGE)
+        pages = range(start // PAGE_BYTES, round_up(stop, PAGE_BYTES) // PAGE_BYTES)
         request = _Request(write, start, tensor, address, pages, deque(pieces), len(pieces))
         request.future.set_running_or_notify_cancel()  # Others will wait for it, so it cannot be cancelled.
         try:
@@ -196,10 +192,10 @@ class SwapFile:
             request.future.set_exception(request.error)
 
     def _move(self, write: bool, address: int, start: int, stop: int) -> None:
-        if not self.direct or address % PAGE == start % PAGE == stop % PAGE == 0:
+        if not self.direct or address % PAGE_BYTES == start % PAGE_BYTES == stop % PAGE_BYTES == 0:
             self._call(write, address, start, stop)
             return
-        low, high = start - start % PAGE, round_up(stop, PAGE)
+        low, high = start - start % PAGE_BYTES, round_up(stop, PAGE_BYTES)
         if len(getattr(self._local, "bounce", ())) < high - low:
             self._local.bounce = aligned_empty(high - low)
         bounce = self._local.bounce.data_ptr()
@@ -237,7 +233,7 @@ def _address(owner: str, tensor: torch.Tensor) -> int:
 
 def _reserve(directory: str, nbytes: int) -> int:
     """Opens a nameless file of whole pages, with its space allocated."""
-    size = round_up(max(nbytes, 1), PAGE)
+    size = round_up(max(nbytes, 1), PAGE_BYTES)
     try:
         with tempfile.TemporaryFile(dir=directory, prefix="fzero-swap-", buffering=0) as file:
             # Asked first, because an allocation that fails fills the disk for everyone on the way.
@@ -263,7 +259,7 @@ def _bypass_cache(fd: int) -> bool:
     """Turns direct I/O on, if the file system takes it."""
     import fcntl
 
-    flags, page = fcntl.fcntl(fd, fcntl.F_GETFL), mmap.mmap(-1, PAGE)
+    flags, page = fcntl.fcntl(fd, fcntl.F_GETFL), mmap.mmap(-1, PAGE_BYTES)
     try:
         fcntl.fcntl(fd, fcntl.F_SETFL, flags | os.O_DIRECT)
         os.pwrite(fd, page, 0)  # Some file systems take the flag, and refuse only the transfer.

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from fzero.errors import FzeroError
-from fzero.storage.swap import PAGE, SwapFile, aligned_empty
+from fzero.storage.swap import PAGE_BYTES, SwapFile, aligned_empty
 
 
 @pytest.fixture(params=["direct", "buffered"])
@@ -26,7 +26,7 @@ def make(request, tmp_path, monkeypatch):
     files = []
 
     def make(nbytes, **options):
-        files.append(SwapFile(tmp_path, nbytes, **{"block_bytes": PAGE, "queue_depth": 2, **options}))
+        files.append(SwapFile(tmp_path, nbytes, **{"block_bytes": PAGE_BYTES, "queue_depth": 2, **options}))
         if request.param == "direct" and not files[-1].direct:
             pytest.skip("this file system has no direct I/O")
         assert files[-1].direct == (request.param == "direct")
@@ -66,15 +66,17 @@ def test_any_dtype_and_size_round_trips(make, dtype, shape):
 
 
 def test_unwritten_bytes_are_zero(make):
-    assert not contents(make(5 * PAGE + 1)).any()
+    assert not contents(make(5 * PAGE_BYTES + 1)).any()
 
 
 def test_overlapping_requests_take_effect_in_call_order(make):
-    rng, size = random.Random(0), 12 * PAGE + 5
+    rng, size = random.Random(0), 12 * PAGE_BYTES + 5
     swap, model, reads = make(size), torch.zeros(size, dtype=torch.uint8), []
     for seed in range(300):
-        start, stop = sorted(rng.choice([rng.randint(0, size), rng.randint(0, 12) * PAGE]) for _ in "ab")
-        data = noise(stop - start, seed, shift=rng.choice([0, 1, start % PAGE]))
+        start, stop = sorted(
+            rng.choice([rng.randint(0, size), rng.randint(0, 12) * PAGE_BYTES]) for _ in "ab"
+        )
+        data = noise(stop - start, seed, shift=rng.choice([0, 1, start % PAGE_BYTES]))
         if rng.random() < 0.5:
             swap.write(start, data)
             model[start:stop] = data
@@ -95,7 +97,7 @@ def test_neighbours_in_one_page_do_not_undo_each_other(make):
 
 
 def test_aligned_pages_move_without_a_copy(make, monkeypatch):
-    swap, data, calls, pwrite = make(8 * PAGE), noise(5 * PAGE + 9), {}, os.pwrite
+    swap, data, calls, pwrite = make(8 * PAGE_BYTES), noise(5 * PAGE_BYTES + 9), {}, os.pwrite
 
     def spy(fd, memory, offset):
         calls[offset] = torch.frombuffer(memory, dtype=torch.uint8).data_ptr() - data.data_ptr(), len(memory)
@@ -103,12 +105,16 @@ def test_aligned_pages_move_without_a_copy(make, monkeypatch):
 
     monkeypatch.setattr(os, "pwrite", spy)
     swap.write(0, data).result()
-    del calls[5 * PAGE]
-    assert calls == {0: (0, 2 * PAGE), 2 * PAGE: (2 * PAGE, 2 * PAGE), 4 * PAGE: (4 * PAGE, PAGE)}
+    del calls[5 * PAGE_BYTES]
+    assert calls == {
+        0: (0, 2 * PAGE_BYTES),
+        2 * PAGE_BYTES: (2 * PAGE_BYTES, 2 * PAGE_BYTES),
+        4 * PAGE_BYTES: (4 * PAGE_BYTES, PAGE_BYTES),
+    }
 
 
 def test_as_many_calls_run_at_once_as_there_are_threads(make, monkeypatch):
-    swap, together, seen, pwrite = make(24 * PAGE, threads=3), threading.Barrier(3), set(), os.pwrite
+    swap, together, seen, pwrite = make(24 * PAGE_BYTES, threads=3), threading.Barrier(3), set(), os.pwrite
 
     def spy(*args):
         seen.add(threading.get_ident())
@@ -116,42 +122,42 @@ def test_as_many_calls_run_at_once_as_there_are_threads(make, monkeypatch):
         return pwrite(*args)
 
     monkeypatch.setattr(os, "pwrite", spy)
-    swap.write(0, noise(24 * PAGE)).result()
+    swap.write(0, noise(24 * PAGE_BYTES)).result()
     assert len(seen) == 3
 
 
 def test_a_tensor_is_held_just_until_its_request_is_done(make):
-    swap, data = make(64 * PAGE), noise(64 * PAGE)
+    swap, data = make(64 * PAGE_BYTES), noise(64 * PAGE_BYTES)
     future, alive = swap.write(0, data), weakref.ref(data)
     del data
     assert not future.cancel()
     future.result()
     assert alive() is None
-    assert torch.equal(contents(swap), noise(64 * PAGE))
+    assert torch.equal(contents(swap), noise(64 * PAGE_BYTES))
 
 
 @pytest.mark.parametrize("fault", [lambda fd, memory, offset: len(memory) // 2, fail_with(errno.ENOSPC)])
 def test_a_bad_write_raises_with_the_path_and_so_does_all_that_follows(make, tmp_path, monkeypatch, fault):
-    swap = make(8 * PAGE)
+    swap = make(8 * PAGE_BYTES)
     with monkeypatch.context() as patch, pytest.raises(FzeroError, match=re.escape(f"{tmp_path}: write")):
         patch.setattr(os, "pwrite", fault)
-        swap.write(0, noise(8 * PAGE)).result()
+        swap.write(0, noise(8 * PAGE_BYTES)).result()
     with pytest.raises(FzeroError, match=re.escape(f"{tmp_path}: write")):
         contents(swap)
 
 
 @pytest.mark.parametrize("fault", [lambda *args: 0, fail_with(errno.EIO)])
 def test_a_bad_read_raises_with_the_path_and_can_be_retried(make, tmp_path, monkeypatch, fault):
-    swap = make(8 * PAGE)
-    swap.write(0, noise(8 * PAGE))
+    swap = make(8 * PAGE_BYTES)
+    swap.write(0, noise(8 * PAGE_BYTES))
     with monkeypatch.context() as patch, pytest.raises(FzeroError, match=re.escape(f"{tmp_path}: read")):
         patch.setattr(os, "preadv", fault)
         contents(swap)
-    assert torch.equal(contents(swap), noise(8 * PAGE))
+    assert torch.equal(contents(swap), noise(8 * PAGE_BYTES))
 
 
 def test_a_failed_request_ends_only_when_no_piece_still_uses_the_tensor(make, monkeypatch):
-    swap, finished = make(4 * PAGE), []
+    swap, finished = make(4 * PAGE_BYTES), []
 
     def one_fails_one_is_slow(fd, buffers, offset):
         if offset:
@@ -160,8 +166,8 @@ def test_a_failed_request_ends_only_when_no_piece_still_uses_the_tensor(make, mo
         return 0
 
     monkeypatch.setattr(os, "preadv", one_fails_one_is_slow)
-    assert isinstance(swap.read(0, noise(4 * PAGE)).exception(), FzeroError)
-    assert finished == [2 * PAGE]
+    assert isinstance(swap.read(0, noise(4 * PAGE_BYTES)).exception(), FzeroError)
+    assert finished == [2 * PAGE_BYTES]
 
 
 def test_a_file_system_that_refuses_direct_transfers_is_used_buffered(tmp_path, monkeypatch):
@@ -235,45 +241,45 @@ def test_bad_requests_are_refused_before_anything_moves(make):
 
 
 def test_close_finishes_the_requests_under_way_and_refuses_more(make):
-    swap, out = make(64 * PAGE), noise(64 * PAGE, 1)
-    swap.write(0, noise(64 * PAGE))
+    swap, out = make(64 * PAGE_BYTES), noise(64 * PAGE_BYTES, 1)
+    swap.write(0, noise(64 * PAGE_BYTES))
     swap.read(0, out)
     swap.close()
-    assert torch.equal(out, noise(64 * PAGE))
+    assert torch.equal(out, noise(64 * PAGE_BYTES))
     with pytest.raises(FzeroError, match="closed"):
         swap.read(0, out)
 
 
-@pytest.mark.parametrize("nbytes", [0, 1, PAGE + 1])
+@pytest.mark.parametrize("nbytes", [0, 1, PAGE_BYTES + 1])
 def test_aligned_memory_starts_on_a_page(nbytes):
     buffer = aligned_empty(nbytes, pin=True)
-    assert (buffer.data_ptr() % PAGE, buffer.shape, buffer.dtype) == (0, (nbytes,), torch.uint8)
+    assert (buffer.data_ptr() % PAGE_BYTES, buffer.shape, buffer.dtype) == (0, (nbytes,), torch.uint8)
 
 
 @pytest.mark.gpu
 def test_pinned_memory_goes_from_the_device_to_disk(make):
-    swap, buffer = make(3 * PAGE), aligned_empty(3 * PAGE, pin=True)
+    swap, buffer = make(3 * PAGE_BYTES), aligned_empty(3 * PAGE_BYTES, pin=True)
     assert buffer.is_pinned()
-    buffer.copy_(noise(3 * PAGE).cuda(), non_blocking=True)
+    buffer.copy_(noise(3 * PAGE_BYTES).cuda(), non_blocking=True)
     torch.cuda.synchronize()
     swap.write(0, buffer)
-    assert torch.equal(contents(swap), noise(3 * PAGE))
+    assert torch.equal(contents(swap), noise(3 * PAGE_BYTES))
 
 
 def test_an_interrupted_request_does_not_hold_up_later_ones(tmp_path):
-    file = SwapFile(tmp_path, 3 * PAGE, block_bytes=PAGE, queue_depth=1)
+    file = SwapFile(tmp_path, 3 * PAGE_BYTES, block_bytes=PAGE_BYTES, queue_depth=1)
     with (
         mock.patch.object(file._pool, "submit", side_effect=[None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
     ):
-        file.write(0, torch.ones(3 * PAGE, dtype=torch.uint8))
+        file.write(0, torch.ones(3 * PAGE_BYTES, dtype=torch.uint8))
     assert not file._pending
-    file.read(0, out := aligned_empty(3 * PAGE)).result(10)
+    file.read(0, out := aligned_empty(3 * PAGE_BYTES)).result(10)
     assert out.eq(1).all()
 
 
 def test_requests_are_served_after_the_threads_have_ended_as_at_exit(tmp_path):
-    file = SwapFile(tmp_path, PAGE)
+    file = SwapFile(tmp_path, PAGE_BYTES)
     file._pool.shutdown()
     file.write(4, torch.tensor([3.0])).result(10)
     file.read(0, out := torch.ones(2)).result(10)
@@ -283,8 +289,11 @@ def test_requests_are_served_after_the_threads_have_ended_as_at_exit(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_pinned_memory_is_not_handed_to_forked_workers():
     runtime = mock.Mock(**{"cudaHostRegister.return_value": 0})
-    with mock.patch.multiple(torch.cuda, is_available=lambda: True, cudart=lambda: runtime):
-        tensor = aligned_empty(PAGE, pin=True)
+    with (
+        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device("cuda")),
+        mock.patch("torch.get_device_module", return_value=mock.Mock(cudart=lambda: runtime)),
+    ):
+        tensor = aligned_empty(PAGE_BYTES, pin=True)
     with open("/proc/self/smaps") as maps:
         regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps.read(), re.MULTILINE | re.DOTALL)
     (flags,) = [flags for low, high, flags in regions if int(low, 16) <= tensor.data_ptr() < int(high, 16)]

@@ -1,0 +1,136 @@
+"""All that fzero asks of an accelerator. It goes through `torch.accelerator`, for every vendor."""
+
+import hashlib
+import os
+import weakref
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fzero.errors import FzeroError
+
+HOST = torch.device("cpu")
+_MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
+
+
+def accelerator() -> str | None:
+    """The type of this machine's accelerator, such as "cuda", if it has one that supports ranks."""
+    found = torch.accelerator.current_accelerator(check_available=True)
+    return None if found is None or found.type == "mps" else found.type
+
+
+def is_accelerator(device: torch.device) -> bool:
+    """Whether work on the device is queued in streams, and runs after the call that asked for it."""
+    return device.type not in ("cpu", "meta", "mps")
+
+
+def choose_device(device: torch.device | str | int | None, *, shared: bool = False) -> torch.device:
+    """This rank's device, which becomes the current one. With `shared`, ranks may outnumber devices."""
+    try:
+        chosen = torch.device((accelerator() or "cpu") if device is None else device)
+    except (RuntimeError, TypeError) as error:
+        raise FzeroError(f"device must be something like 'cpu' or 'cuda:0', not {device!r}") from error
+    if not is_accelerator(chosen):
+        return torch.empty(0, device=chosen).device
+    count, index = torch.accelerator.device_count() if chosen.type == accelerator() else 0, chosen.index
+    if index is None:
+        local = os.environ.get("LOCAL_RANK")
+        index = torch.accelerator.current_device_index() if local is None and count else int(local or 0)
+        # A launcher that shows each rank one device has already chosen.
+        masked = any(name in os.environ for name in _MASKS)
+        if count and (shared or (count == 1 and masked)):
+            index %= count
+    if index >= count:
+        raise FzeroError(
+            f"this rank wants {chosen.type}:{index}, but sees {count} GPUs; start fewer ranks, or use 'cpu'"
+        )
+    torch.accelerator.set_device_index(index)
+    return torch.device(chosen.type, index)
+
+
+@cache
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of sums and counts: float64, unless the device lacks it."""
+    try:
+        torch.zeros((), dtype=torch.float64, device=device).add_(1)
+    except (RuntimeError, TypeError):
+        return torch.float32
+    return torch.float64
+
+
+def record_event(device: torch.device) -> torch.Event:
+    """Marks the end of the work that is queued so far on the current stream."""
+    return torch.accelerator.current_stream(device).record_event()
+
+
+@cache
+def _copy_stream(device: torch.device, inbound: bool) -> torch.Stream:
+    """A stream for each direction, as the bus carries both at once."""
+    return torch.Stream(device)
+
+
+def copy_aside(dst: Tensor, src: Tensor, *after: torch.Event) -> torch.Event:
+    """Starts a copy between host and device, beside the compute stream. Both tensors must outlive it."""
+    device = src.device if dst.is_cpu else dst.device
+    stream = _copy_stream(device, src.is_cpu)
+    for event in after:
+        stream.wait_event(event)
+    # Inference mode is per thread, and only in it can every tensor be written to.
+    with stream, torch.inference_mode():
+        dst.copy_(src, non_blocking=True)
+    return stream.record_event(torch.Event(device, blocking=True))  # waiting leaves the core to others
+
+
+@cache
+def copy_threads(device: torch.device) -> ThreadPoolExecutor:
+    """Threads that pass data between a disk and the device, while the caller goes on queueing kernels."""
+    # A thread that has not chosen its device would open a context on device 0.
+    return ThreadPoolExecutor(4, "fzero-copy", torch.accelerator.set_device_index, (device.index,))
+
+
+def pinned_like(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor, device=HOST, pin_memory=True)
+
+
+def upload(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """`tensor.to(device, dtype)`, without a wait for the device. The caller may refill `tensor` at once."""
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided and not tensor.requires_grad
+    if plain and tensor.is_cpu and is_accelerator(device):
+        snapshot = torch.empty_like(tensor, dtype=dtype, pin_memory=True).copy_(tensor)
+        return snapshot.to(device, non_blocking=True)
+    return tensor.to(device, dtype)
+
+
+def pin(tensor: Tensor, owner: object, pages: object) -> None:
+    """Page-locks host memory until `owner` is collected, and keeps its mapping `pages` alive until then.
+
+    torch's own pinned allocator rounds sizes up to a power of two, and keeps what is freed. Only the CUDA
+    and ROCm runtimes can lock memory in place; elsewhere it stays pageable, and copies are slower.
+    """
+    if not hasattr(module := torch.get_device_module(), "cudart"):
+        return
+    runtime, address = module.cudart(), tensor.data_ptr()
+    if code := int(runtime.cudaHostRegister(address, tensor.nbytes, 1)):  # 1: valid on every device
+        raise FzeroError(f"cannot pin {tensor.nbytes:,} bytes of host memory (error {code}); turn pin off")
+    weakref.finalize(owner, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+
+
+@contextmanager
+def seeded(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[None]:
+    """Makes random numbers depend on `key` alone, and afterwards puts the caller's generators back."""
+    seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
+    generators = [torch.default_generator]
+    if is_accelerator(device):
+        generators.append(torch.get_device_module(device).default_generators[device.index])
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
