@@ -26,7 +26,14 @@ SECTIONS = {
     "Schedules": "fzero.transforms.schedules",
     "Transforms": "fzero.transforms",
     "Specs and leaves": "fzero.layout",
-    "States and steps": "fzero.executor",
+    "States and steps": (
+        "fzero.api",
+        "fzero.update",
+        "fzero.nn",
+        "fzero.grads",
+        "fzero.params",
+        "fzero.state",
+    ),
     "Checkpoints": "fzero.checkpoint",
     "Configs": "fzero.interop",
     "Planning": "fzero.planner",
@@ -49,8 +56,8 @@ def exported(module=fzero, prefix="fz"):
 def results():
     """The classes that users get from a function, and never call."""
     from fzero.checkpoint.contents import Checkpoint
-    from fzero.executor.module import Apply
     from fzero.interop import Config
+    from fzero.nn.module import Apply
     from fzero.planner.forecast import Forecast
 
     return [Apply, Checkpoint, Config, Forecast, fzero.Metrics, fzero.TrainState]

@@ -8,20 +8,19 @@ from typing import TYPE_CHECKING, Any
 _collecting = gc.isenabled()
 gc.disable()
 try:
-    from fzero.comm.groups import rank, world_size
+    from fzero.api.evaluate import evaluate, mean_loss
+    from fzero.api.init import init
+    from fzero.api.step import apply_gradients, make_step, value_and_grad
+    from fzero.api.unshard import full_params, unshard
+    from fzero.comm.job import rank, world_size
     from fzero.errors import FzeroError, RankError
-    from fzero.executor.batch import Microbatches, lockstep
-    from fzero.executor.evaluate import evaluate, mean_loss
-    from fzero.executor.init import init
-    from fzero.executor.lazy import materialize
-    from fzero.executor.loss import Loss
-    from fzero.executor.module import from_module
-    from fzero.executor.state import TrainState
-    from fzero.executor.step import apply_gradients, make_step, value_and_grad
-    from fzero.executor.unshard import full_params, unshard
-    from fzero.executor.update import Metrics
+    from fzero.grads.batch import Microbatches, lockstep
+    from fzero.grads.loss import Loss
     from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
     from fzero.layout.tree import Buffer, Frozen
+    from fzero.nn.module import from_module
+    from fzero.params.lazy import materialize
+    from fzero.state.train_state import TrainState
     from fzero.transforms import schedules
     from fzero.transforms.optimizers import adam, adamw, lamb, sgd
     from fzero.transforms.precision import DynamicScale, mixed_precision
@@ -36,6 +35,7 @@ try:
     )
     from fzero.transforms.rules import elementwise, ema, muon, rule
     from fzero.transforms.sharding import shard_optimizer
+    from fzero.update.commit import Metrics
 finally:
     if _collecting:
         gc.enable()

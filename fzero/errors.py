@@ -2,7 +2,9 @@
 
 import math
 import numbers
-from typing import Any
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 
 class FzeroError(Exception):
@@ -29,6 +31,31 @@ class RankError(FzeroError):
 
     def __str__(self) -> str:
         return str(self.args[0])
+
+
+class ErrorReport(NamedTuple):
+    """An error as plain data, which can travel to other ranks even if the error cannot be pickled."""
+
+    rank: int
+    text: str
+    types: list[tuple[str, str]]  # the module and the name of its type, and of each base of that
+
+    @staticmethod
+    def of(rank: int, error: BaseException) -> "ErrorReport":
+        text = "\n".join([f"{type(error).__qualname__}: {error}", *getattr(error, "__notes__", ())])
+        return ErrorReport(rank, text, [(kind.__module__, kind.__qualname__) for kind in type(error).__mro__])
+
+    def rebuild(self) -> RankError:
+        """A RankError that is also of the nearest of those types that this process knows."""
+        error = RankError()
+        for module, name in self.types:
+            with suppress(KeyError, AttributeError, TypeError):
+                bases = (RankError, getattr(sys.modules[module], name))
+                kind: Any = type("RankError", bases, {"__module__": "fzero"})
+                error = kind.__new__(kind)  # its own constructor may want other arguments
+                break
+        error.args, error.rank = (f"rank {self.rank} raised {self.text}",), self.rank
+        return error
 
 
 def check_number(

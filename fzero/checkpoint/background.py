@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-_unfinished: list["Pending"] = []
+_unfinished: list["PendingSave"] = []
 
 
-class Pending:
+class PendingSave:
     """A save that runs in the background. The interpreter waits for it before it exits."""
 
     def __init__(self, finish: Callable[[], Path]) -> None:

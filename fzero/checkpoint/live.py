@@ -6,18 +6,19 @@ from typing import Any
 import torch
 
 from fzero.checkpoint import archives, formats
-from fzero.checkpoint.contents import Checkpoint, Stored, joined, runs
-from fzero.executor.entries import Entry
-from fzero.executor.state import TrainState, store_of
-from fzero.executor.store import Store
+from fzero.checkpoint.contents import Checkpoint, Stored, joined
+from fzero.state.redistribute import SHARES, WHOLE, redistribute
+from fzero.state.store import Store
+from fzero.state.tensors import LogicalTensor
+from fzero.state.train_state import TrainState, store_of
 
 SCALER = ("loss_scale", "clean", "grace")
 _SAMPLE = 8
 
 
-def entries(store: Store) -> list[Entry]:
+def saved_tensors(store: Store) -> list[LogicalTensor]:
     """What a checkpoint is made of. As in a state dict, that leaves out buffers that are not persistent."""
-    return [entry for entry in store.entries.values() if entry.persistent]
+    return [held for held in store.tensors.values() if held.persistent]
 
 
 def scales_dynamically(store: Store) -> bool:
@@ -26,29 +27,33 @@ def scales_dynamically(store: Store) -> bool:
 
 
 def optimizers(store: Store) -> dict[str, str]:
-    return {path: c.optimizer.name for c in store.plan.cohorts if c.optimizer for path in c.paths}
+    return {path: g.optimizer.name for g in store.plan.groups if g.optimizer for path in g.paths}
 
 
 def summary(store: Store) -> dict[str, Any]:
     """All but the tensors, as a copy in JSON's types. A static loss scale is configuration, not state."""
     dynamic = scales_dynamically(store)
-    counters = {name: value.item() for name, value in store.counters.items() if dynamic or name not in SCALER}
+    counters = {
+        name: value.item()
+        for name, value in store.counters._asdict().items()
+        if dynamic or name not in SCALER
+    }
     return {
-        "world_size": store.team.size,
+        "world_size": store.plan.world_size,
         "counters": counters | {"calls": store.history.calls, "seed": store.history.seed},
         "optimizers": optimizers(store),
-        "schedules": json.loads(json.dumps(store.history.schedules)),
+        "schedules": json.loads(json.dumps(store.history.rounds)),
     }
 
 
-def sample(entry: Entry) -> dict[int, float]:
+def sample(held: LogicalTensor) -> dict[int, float]:
     """Of a few evenly spaced values, those that this rank holds, by their number."""
-    count = min(_SAMPLE, entry.numel)
-    places = {number: (2 * number + 1) * entry.numel // (2 * count) for number in range(count)}
+    count = min(_SAMPLE, held.numel)
+    places = {number: (2 * number + 1) * held.numel // (2 * count) for number in range(count)}
     return {
-        number: entry.read(at, at + 1).cpu().to(torch.complex128).real.nan_to_num().item()
+        number: held.read(at, at + 1).cpu().to(torch.complex128).real.nan_to_num().item()
         for number, at in places.items()
-        if entry.start <= at < entry.stop
+        if held.start <= at < held.stop
     }
 
 
@@ -70,35 +75,14 @@ def aggregate(source: formats.PathLike | TrainState, *, tag: str | int | None = 
         archives.check(checkpoint.archives)
         return checkpoint
     store = store_of(source)
-    with store.team.together("unshard"):
-        held = entries(store)
-        wholes = [_own_part(entry) for entry in held]
-    ranges = store.team.exchange(
-        [(entry.start, entry.stop if entry.primary else entry.start) for entry in held]
-    )
-    tensors = []
-    for entry, whole, spans in zip(held, wholes, zip(*ranges, strict=True), strict=True):
-        _add_up(store, whole)
+    control, saved, tensors = store.topology.control, saved_tensors(store), []
+    control.vote("unshard")
+    ranges = control.exchange([(held.start, held.stop if held.primary else held.start) for held in saved])
+    for held, spans in zip(saved, zip(*ranges, strict=True), strict=True):
+        with store.disk_errors("unshard"):
+            share = held.share()
+        whole = redistribute(store.topology, {held: share}, SHARES, WHOLE)[held].cpu().view(-1)
         ranks = sorted(range(len(spans)), key=spans.__getitem__)
-        pieces = joined(((rank, whole[slice(*spans[rank])]) for rank in ranks), 0, entry.numel)
-        tensors.append(
-            Stored(entry.path, entry.slot, entry.kind, entry.shape, entry.dtype, pieces, entry.aliases)
-        )
+        pieces = joined(((rank, whole[slice(*spans[rank])]) for rank in ranks), 0, held.numel)
+        tensors.append(Stored(held.path, held.slot, held.kind, held.shape, held.dtype, pieces, held.aliases))
     return Checkpoint("a live state", "fzero", tensors=tuple(tensors), extra=source.extra, **summary(store))
-
-
-def _own_part(entry: Entry) -> torch.Tensor:
-    """The whole tensor, with zeros where another rank is primary."""
-    whole = torch.zeros(entry.numel, dtype=entry.dtype, device="cpu")
-    for start, stop in runs(entry.start, entry.stop, entry.dtype) if entry.primary else ():
-        whole[start:stop] = entry.read(start, stop)
-    return whole
-
-
-def _add_up(store: Store, whole: torch.Tensor) -> None:
-    """One rank has each byte and the others have 0, so a sum of bytes is exact for every dtype."""
-    for start, stop in runs(0, len(whole), whole.dtype):
-        part = whole[start:stop].view(torch.uint8)
-        total = part.to(store.device)
-        store.site.everyone.all_reduce(total)()
-        part.copy_(total)

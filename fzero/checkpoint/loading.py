@@ -7,12 +7,12 @@ import torch
 from fzero.checkpoint import archives, background, formats, live, matching
 from fzero.checkpoint.contents import Checkpoint, Stored, listing, runs
 from fzero.errors import FzeroError
-from fzero.executor.entries import Entry
-from fzero.executor.rules import initialize_rules
-from fzero.executor.state import TrainState, consume, store_of
-from fzero.executor.store import Store
+from fzero.state.store import History, Store
+from fzero.state.tensors import LogicalTensor
+from fzero.state.train_state import TrainState, consume, store_of
+from fzero.update.user_rules import initialize_rules
 
-Sources = dict[Entry, Stored]
+Sources = dict[LogicalTensor, Stored]
 
 
 def load(
@@ -45,25 +45,25 @@ def load(
     ({'w': tensor([1., 1.])}, {'epoch': 3})
     """
     old = store_of(like)
-    team = old.team
-    with team.together("load"):
+    control = old.topology.control
+    with control.together("load"):
         background.wait()
         root = formats.as_path("load", dir)
-        found = formats.find(root, tag) if team.rank == 0 else None
-        if team.rank == 0 and found is None and not missing_ok:
+        found = formats.find(root, tag) if control.rank == 0 else None
+        if control.rank == 0 and found is None and not missing_ok:
             raise FzeroError(f"{formats.nothing_in(root)}; pass missing_ok=True to start afresh in that case")
     # Rank 0 chooses for all, as the others may see the directory at another moment.
-    chosen: Path | None = team.first(found and found.relative_to(root))
+    chosen: Path | None = control.first(found and found.relative_to(root))
     if chosen is None:
         return like
     checkpoint, sources = _open(root / chosen, old, strict, only_weights)
-    with team.together("load"):
+    with control.together("load"):
         store = _successor(old, sources, donate)
         if donate:  # `like` is given up only after all ranks have their memory, and found their ranges whole.
             _read(sources, into=None)
     if donate:
         consume(like)
-    with team.together("load"):
+    with control.together("load"):
         _read(sources, into=store)
         if not only_weights:
             _restore_counters(store, checkpoint)
@@ -72,28 +72,28 @@ def load(
 
 
 def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:
-    team = like.team
-    with team.together("load"):
+    control = like.topology.control
+    with control.together("load"):
         checkpoint = formats.read(location)
-        archives.check(checkpoint.archives[team.rank :: team.size])
+        archives.check(checkpoint.archives[control.rank :: control.size])
         sources = matching.match(checkpoint, like, strict=strict, only_weights=only_weights)
         differing = matching.other_base(sources)
-    if names := list(dict.fromkeys(repr(path) for paths in team.exchange(differing) for path in paths)):
+    if names := list(dict.fromkeys(repr(path) for paths in control.exchange(differing) for path in paths)):
         raise FzeroError(
             f"{checkpoint.location} was saved without its frozen leaves, and the state has other values for "
             f"{listing(names)}; make the state from the same base model"
         )
-    return checkpoint, {entry: tensor for entry, tensor in sources.items() if tensor.sample is None}
+    return checkpoint, {held: tensor for held, tensor in sources.items() if tensor.sample is None}
 
 
 def _successor(old: Store, sources: Sources, donate: bool) -> Store:
     """A store that holds the values of `old` wherever there is no source."""
     # Other states may hold the same frozen slabs, so those are shared only if nothing is written to them.
-    frozen = {old.slab(unit, "weights") for unit in old.plan.units if unit.style.kind == "frozen"}
-    written = {entry.slab for entry in sources}
+    frozen = {old.weights(unit) for unit in old.plan.units if unit.policy.kind == "frozen"}
+    written = {held.slab for held in sources}
     shared = {k: slab for k, slab in old.slabs.items() if (slab not in written if slab in frozen else donate)}
     try:
-        store = Store(old.site, old.history, shared)
+        store = Store(old.topology, old.history, shared)
     except (torch.OutOfMemoryError, FzeroError) as error:
         if donate:
             error.add_note("fzero: frozen leaves are loaded beside those of `like`; save with frozen=False")
@@ -102,35 +102,39 @@ def _successor(old: Store, sources: Sources, donate: bool) -> Store:
                 "fzero: load makes a second state beside `like`; pass donate=True to reuse its memory"
             )
         raise
-    store.counters, store.stale = dict(old.counters), True
-    for before, entry in zip(old.entries.values(), store.entries.values(), strict=True):
-        if before not in sources and entry.slab is not before.slab:
-            for start, stop in runs(entry.start, entry.stop, entry.dtype):
-                entry.write(start, before.read(start, stop))
+    store.counters, store.stale = old.counters, True
+    for before, held in zip(old.tensors.values(), store.tensors.values(), strict=True):
+        if before not in sources and held.slab is not before.slab:
+            for start, stop in runs(held.start, held.stop, held.dtype):
+                held.write(start, before.read(start, stop))
     return store
 
 
 def _read(sources: Sources, into: Store | None) -> None:
     """Reads and checks this rank's ranges."""
     for wanted, tensor in sources.items():
-        entry = into.entries[wanted.path, wanted.slot] if into else None
+        held = into.tensors[wanted.path, wanted.slot] if into else None
         for chunk in tensor.chunks(wanted.start, wanted.stop):
-            if entry is None:
+            if held is None:
                 chunk.read()
-            elif chunk.piece.fill and entry.on_host and entry.dtype == tensor.dtype:
-                chunk.piece.fill(chunk.start, entry.read(chunk.span.start, chunk.span.stop))
+            elif chunk.piece.fill and _on_host(held) and held.dtype == tensor.dtype:
+                chunk.piece.fill(chunk.start, held.read(chunk.span.start, chunk.span.stop))
             else:
-                entry.write(chunk.span.start, chunk.read())
+                held.write(chunk.span.start, chunk.read())
+
+
+def _on_host(held: LogicalTensor) -> bool:
+    """Whether `held.read` gives the elements themselves, in host memory."""
+    return held.slab.tensor is not None and held.slab.tensor.is_cpu
 
 
 def _start_new_rules(old: Store, store: Store, sources: Sources) -> None:
     """A rule's first state can depend on the weights, as an average's does, so that of `like` will not do."""
-    fields = (field for jobs in old.plan.jobs.values() for job in jobs for field in job.fields)
-    ruled = {old.entries[field.path, field.slot] for field in fields}
+    ruled = {old.tensors[field.path, field.slot] for field in old.plan.rule_state}
     if ruled - sources.keys():
         initialize_rules(store)
-        with store.team.together("load"):
-            _read({entry: tensor for entry, tensor in sources.items() if entry in ruled}, into=store)
+        with store.topology.control.together("load"):
+            _read({held: tensor for held, tensor in sources.items() if held in ruled}, into=store)
 
 
 def _restore_counters(store: Store, checkpoint: Checkpoint) -> None:
@@ -139,8 +143,9 @@ def _restore_counters(store: Store, checkpoint: Checkpoint) -> None:
         saved["loss_scale"] = min(max(saved["loss_scale"], scaler.floor), scaler.maximum)
     else:
         saved = {name: value for name, value in saved.items() if name not in live.SCALER}
-    for name in store.counters.keys() & saved.keys():
-        store.counters[name] = torch.full_like(store.counters[name], saved[name])
-    store.note(calls=saved["calls"], seed=saved.get("seed", store.history.seed))
-    if checkpoint.schedules:  # They fix the order of sums. Their keys name a layout, so others ignore them.
-        store.note(schedules={key: list(map(tuple, lists)) for key, lists in checkpoint.schedules.items()})
+    store.set_counters({name: saved[name] for name in store.counters._fields if name in saved})
+    # The agenda's lists fix the order of sums. Their keys name a layout, so other layouts ignore them.
+    rounds = {key: list(map(tuple, lists)) for key, lists in (checkpoint.schedules or {}).items()}
+    store.history = History(
+        saved.get("seed", store.history.seed), saved["calls"], rounds or store.history.rounds
+    )

@@ -8,50 +8,50 @@ import torch
 from fzero.checkpoint import live
 from fzero.checkpoint.contents import Checkpoint, Stored, label, listing
 from fzero.errors import FzeroError
-from fzero.executor.entries import Entry
-from fzero.executor.store import Store
+from fzero.state.store import Store
+from fzero.state.tensors import LogicalTensor
 
 _ANYWAY = "pass strict=False to load what matches, or only_weights=True to start a new optimizer"
 
 
-def match(checkpoint: Checkpoint, store: Store, *, strict: bool, only_weights: bool) -> dict[Entry, Stored]:
-    """The source of each entry that has one. The others keep the values of `store`."""
+def match(
+    checkpoint: Checkpoint, store: Store, *, strict: bool, only_weights: bool
+) -> dict[LogicalTensor, Stored]:
+    """The source of each held that has one. The others keep the values of `store`."""
     stored = {(name, t.slot): t for t in checkpoint.tensors for name in (t.path, *t.aliases)}
     ours = live.optimizers(store)
     only_weights = only_weights or not store.plan.trained  # A state for inference has nothing else.
-    wanted = [entry for entry in live.entries(store) if entry.slot == "param" or not only_weights]
+    wanted = [held for held in live.saved_tensors(store) if held.slot == "param" or not only_weights]
     unused = {(t.path, t.slot): t for t in checkpoint.tensors if t.slot == "param" or not only_weights}
-    for path, slot in store.entries.keys() & unused.keys():
-        if not store.entries[path, slot].persistent:
+    for path, slot in store.tensors.keys() & unused.keys():
+        if not store.tensors[path, slot].persistent:
             del unused[path, slot]
-    sources: dict[Entry, Stored] = {}
+    sources: dict[LogicalTensor, Stored] = {}
     faults: list[str] = []  # Nothing makes these loadable.
     gaps: dict[str, list[str]] = defaultdict(list)
-    for entry in wanted:
+    for held in wanted:
         found = [
-            stored[name, entry.slot] for name in (entry.path, *entry.aliases) if (name, entry.slot) in stored
+            stored[name, held.slot] for name in (held.path, *held.aliases) if (name, held.slot) in stored
         ]
         for tensor in found:
             unused.pop((tensor.path, tensor.slot), None)
         if not found:
             # DeepSpeed creates moments in the first update.
-            if entry.slot == "param" or checkpoint.step or checkpoint.schedules is not None:
-                gaps["it lacks"].append(label(entry.slot, entry.path))
-        elif entry.slot != "param" and (
-            other := _other_optimizer(checkpoint, found[0], ours.get(entry.path))
-        ):
-            gaps[f"it has {other} where the state has {ours[entry.path]}, for"].append(repr(entry.path))
-        elif fault := _fault(entry, found[0]):
+            if held.slot == "param" or checkpoint.step or checkpoint.schedules is not None:
+                gaps["it lacks"].append(label(held.slot, held.path))
+        elif held.slot != "param" and (other := _other_optimizer(checkpoint, found[0], ours.get(held.path))):
+            gaps[f"it has {other} where the state has {ours[held.path]}, for"].append(repr(held.path))
+        elif fault := _fault(held, found[0]):
             faults.append(fault)
         elif len({t.path for t in found if t.kind in ("trained", "frozen")}) > 1 and strict:
-            gaps["it has separate weights for the tied"].append(repr(entry.path))
+            gaps["it has separate weights for the tied"].append(repr(held.path))
         else:
-            sources[entry] = found[0]
+            sources[held] = found[0]
     if unused:
         gaps["the state lacks"] = [label(tensor.slot, tensor.path) for tensor in unused.values()]
     if faults:
         raise FzeroError(f"{checkpoint.location} does not fit the state: {listing(faults)}")
-    if not any(entry.slot == "param" for entry in sources):
+    if not any(held.slot == "param" for held in sources):
         names = [
             listing([repr(t.path) for t in ts if t.slot == "param"], 3) for ts in (checkpoint.tensors, wanted)
         ]
@@ -71,24 +71,24 @@ def _other_optimizer(checkpoint: Checkpoint, tensor: Stored, ours: str | None) -
     return theirs if ours and theirs != ours and tensor.slot in ("mu", "nu", "max_nu", "momentum") else None
 
 
-def _fault(entry: Entry, tensor: Stored) -> str | None:
-    name = label(entry.slot, entry.path)
-    if tensor.shape != entry.shape:
-        return f"{name} was saved with shape {tensor.shape}, not {entry.shape}"
-    if tensor.dtype != entry.dtype and not (tensor.dtype.is_floating_point and entry.dtype.is_floating_point):
-        return f"{name} was saved as {tensor.dtype}, not {entry.dtype}"
+def _fault(held: LogicalTensor, tensor: Stored) -> str | None:
+    name = label(held.slot, held.path)
+    if tensor.shape != held.shape:
+        return f"{name} was saved with shape {tensor.shape}, not {held.shape}"
+    if tensor.dtype != held.dtype and not (tensor.dtype.is_floating_point and held.dtype.is_floating_point):
+        return f"{name} was saved as {tensor.dtype}, not {held.dtype}"
     return None
 
 
-def other_base(sources: dict[Entry, Stored]) -> list[str]:
+def other_base(sources: dict[LogicalTensor, Stored]) -> list[str]:
     """The leaves that the checkpoint left out, and that had other values when it was saved."""
     paths = []
-    for entry, tensor in sources.items():
+    for held, tensor in sources.items():
         if tensor.sample is not None:
             # Runs of different precision hold the same base, rounded differently.
-            formats = [torch.finfo(t.dtype) for t in (entry, tensor) if entry.dtype != tensor.dtype]
+            formats = [torch.finfo(t.dtype) for t in (held, tensor) if held.dtype != tensor.dtype]
             relative, floor = sum(f.eps for f in formats), sum(f.eps * f.tiny for f in formats)
-            pairs = ((value, tensor.sample[number]) for number, value in live.sample(entry).items())
+            pairs = ((value, tensor.sample[number]) for number, value in live.sample(held).items())
             if not all(math.isclose(*pair, rel_tol=relative, abs_tol=floor) for pair in pairs):
-                paths.append(entry.path)
+                paths.append(held.path)
     return paths

@@ -18,11 +18,11 @@ from typing import Any, Literal, TypedDict, Unpack, overload
 from fzero.checkpoint import background as saves
 from fzero.checkpoint import directory, formats, manifest
 from fzero.checkpoint.share import Share
-from fzero.comm import groups
-from fzero.comm.team import Team
+from fzero.comm import job
+from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError, check_count, check_number
-from fzero.executor.state import TrainState, store_of
-from fzero.executor.store import Store
+from fzero.state.store import Store
+from fzero.state.train_state import TrainState, store_of
 
 _PATIENCE = 5.0  # Seconds for a name to show on a network file system, or for rank 0's next post.
 _SECOND_SAVE = 300.0  # The most seconds that rank 0 gets between a save of its own and a common one.
@@ -54,11 +54,11 @@ def save(
 @overload
 def save(
     dir: formats.PathLike, state: TrainState, *, background: Literal[True], **options: Unpack[_Options]
-) -> saves.Pending: ...
+) -> saves.PendingSave: ...
 @overload
 def save(
     dir: formats.PathLike, state: TrainState, *, background: bool, **options: Unpack[_Options]
-) -> Path | saves.Pending: ...
+) -> Path | saves.PendingSave: ...
 def save(
     dir: formats.PathLike,
     state: TrainState,
@@ -70,7 +70,7 @@ def save(
     frozen: bool = True,
     background: bool = False,
     timeout: float | None = None,
-) -> Path | saves.Pending:
+) -> Path | saves.PendingSave:
     """Adds a checkpoint to `dir`, and returns its path once it is complete and on disk.
 
     All ranks call it, on storage that they share. If nothing is sharded, rank 0 may call it alone.
@@ -93,25 +93,25 @@ def save(
     """
     store = store_of(state)
     # Half, so that the reason comes before the other ranks give up on this one.
-    given = groups.timeout().total_seconds() / 2 if timeout is None else timeout
+    given = job.timeout().total_seconds() / 2 if timeout is None else timeout
     patience = check_number("save", "timeout", given, open_low=True)
 
     def prepare() -> tuple[_Request, Share]:
         saves.wait()
         if tag_check not in ("fail", "warn", "ignore"):
             raise FzeroError(f"save: tag_check must be 'fail', 'warn' or 'ignore', not {tag_check!r}")
-        name = directory.check_tag(f"step{int(store.counters['step'])}" if tag is None else tag)
+        name = directory.check_tag(f"step{int(store.counters.step)}" if tag is None else tag)
         count = None if keep is None else check_count("save", "keep", keep)
         request = _Request(formats.as_path("save", dir), name, count, tag_check, patience)
         return request, Share(store, _as_json(extra), frozen=frozen, snapshot=background)
 
-    if any(entry.divided for entry in store.entries.values()):
+    if any(held.divided for held in store.tensors.values()):
         finish = _start_together(store, prepare, patience)
-    elif store.team.rank == 0:
+    elif store.plan.rank == 0:
         finish = _start_alone(store, prepare)
     else:
-        finish = partial(_follow, store.team, _topic(store), prepare()[0])
-    return saves.Pending(finish) if background else finish()
+        finish = partial(_follow, store.topology.control, _topic(store), prepare()[0])
+    return saves.PendingSave(finish) if background else finish()
 
 
 def _as_json(extra: Any) -> Any:
@@ -122,44 +122,46 @@ def _as_json(extra: Any) -> Any:
 
 
 def _start_together(store: Store, prepare: Callable[[], tuple[_Request, Share]], timeout: float) -> Any:
-    team = store.team
+    control = store.topology.control
     try:
-        team.vote("save", timeout=timeout)
+        control.vote("save", timeout=timeout)
     except FzeroError as error:
         raise FzeroError(f"{error}. The state is sharded, so no rank can save it alone") from None
-    with team.together("save"):
+    with control.together("save"):
         request, share = prepare()
-    tags, calls = zip(*team.exchange((request.tag, store.history.calls)), strict=True)
+    tags, calls = zip(*control.exchange((request.tag, store.history.calls)), strict=True)
     if len(set(calls)) > 1:
         raise FzeroError(
             f"save: the ranks passed different states, after {list(calls)} steps; pass the same one"
         )
     _compare_tags(dict(enumerate(tags)), request.tag_check)
-    with team.together("save"):
-        made = directory.begin(request.root).name if team.rank == 0 else ""
-    staging = request.root / team.first(made)
-    if unseen := [rank for rank, seen in enumerate(team.exchange(_soon(staging.is_dir))) if not seen]:
+    with control.together("save"):
+        made = directory.begin(request.root).name if control.rank == 0 else ""
+    staging = request.root / control.first(made)
+    if unseen := [rank for rank, seen in enumerate(control.exchange(_soon(staging.is_dir))) if not seen]:
         directory.discard(staging)
         raise _not_shared(unseen, request.root)
     # The rest may run on another thread, beside the votes of steps, so it has a process group of its own.
-    return partial(_write, Team("saves"), share, staging, tags[0], request.keep)
+    writers = ControlGroup("saves")
+    writers.vote("save")  # makes that group now, while all ranks are here
+    return partial(_write, writers, share, staging, tags[0], request.keep)
 
 
-def _write(team: Team, share: Share, staging: Path, tag: str, keep: int | None) -> Path:
+def _write(control: ControlGroup, share: Share, staging: Path, tag: str, keep: int | None) -> Path:
     try:
-        with team.together("save"):
+        with control.together("save"):
             report = share.write(staging)
-        reports, name = team.collect(report), ""
-        with team.together("save"):
-            if team.rank == 0:
+        reports, name = control.collect(report), ""
+        with control.together("save"):
+            if control.rank == 0:
                 manifest.write(staging, share.manifest(reports))
                 name = directory.commit(staging, tag).name
                 directory.prune(staging.parent, keep)
     except BaseException:
-        if team.rank == 0:
+        if control.rank == 0:
             directory.discard(staging)
         raise
-    return staging.parent / team.first(name)
+    return staging.parent / control.first(name)
 
 
 def _topic(store: Store) -> str:
@@ -167,21 +169,23 @@ def _topic(store: Store) -> str:
 
 
 def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) -> Callable[[], Path]:
-    team, topic, ticket = store.team, _topic(store), uuid.uuid4().hex
+    control, topic, ticket = store.topology.control, _topic(store), uuid.uuid4().hex
 
     def reporting(action: Callable[[], Any]) -> Any:
         try:
             return action()
         except Exception as error:
-            team.post(topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
+            control.post(topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
             raise
 
     request, share = reporting(prepare)
-    team.post(topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
+    control.post(topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
 
     def finish() -> Path:
-        path = _write(Team(None), share, directory.begin(request.root), request.tag, request.keep)
-        team.post(
+        path = _write(
+            ControlGroup(alone=True), share, directory.begin(request.root), request.tag, request.keep
+        )
+        control.post(
             topic, {"id": ticket, "name": path.name, "number": directory.saved(request.root)[-1].number}
         )
         return path
@@ -189,30 +193,30 @@ def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) ->
     return partial(reporting, finish)
 
 
-def _follow(team: Team, topic: str, request: _Request) -> Path:
+def _follow(control: ControlGroup, topic: str, request: _Request) -> Path:
     root = request.root
     try:
-        post = _outcome(team, topic, request)
+        post = _outcome(control, topic, request)
     except RuntimeError:  # Without a launcher the posts live in rank 0, which may have saved and ended.
         if found := formats.find(root, request.tag):
             return found
         raise
     if "error" in post:
         raise FzeroError(post["error"])
-    _compare_tags({0: post["tag"], team.rank: request.tag}, request.tag_check)
+    _compare_tags({0: post["tag"], control.rank: request.tag}, request.tag_check)
     if not _soon(
         lambda: root.is_dir() and any(old.number >= post["number"] for old in directory.saved(root))
     ):
-        raise _not_shared([team.rank], root)
+        raise _not_shared([control.rank], root)
     return root / post["name"]
 
 
-def _outcome(team: Team, topic: str, request: _Request) -> dict[str, Any]:
+def _outcome(control: ControlGroup, topic: str, request: _Request) -> dict[str, Any]:
     """Waits for rank 0's save of this state. Of several, it takes the one with the same directory and tag."""
 
     def news() -> list[dict[str, Any]]:
         merged: dict[str, dict[str, Any]] = {}
-        for post in team.posts(topic):
+        for post in control.posts(topic):
             merged.setdefault(post["id"], {}).update(post)
         return [post for ticket, post in merged.items() if ticket not in _followed]
 
@@ -232,7 +236,7 @@ def _outcome(team: Team, topic: str, request: _Request) -> dict[str, Any]:
 
     if not _soon(news, request.timeout):
         return {"error": f"rank 0 must call save too, but had not after {request.timeout:g} s"}
-    writing = groups.timeout().total_seconds()
+    writing = job.timeout().total_seconds()
     _soon(lambda: mine() or all(map(ended, news())), writing)
     # What rank 0 has saved so far may have been its own business, so a mismatch is one only after a while.
     _soon(acceptable, min(request.timeout, _SECOND_SAVE))

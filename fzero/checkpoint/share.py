@@ -8,8 +8,8 @@ import torch
 
 from fzero.checkpoint import files, live
 from fzero.checkpoint.contents import CHUNK_BYTES, runs
-from fzero.executor.entries import Entry
-from fzero.executor.store import Store
+from fzero.state.store import Store
+from fzero.state.tensors import LogicalTensor
 from fzero.storage.pool import allocate
 
 
@@ -17,23 +17,23 @@ class Share:
     """The ranges for which this rank is primary. With `snapshot` it no longer depends on the state."""
 
     def __init__(self, store: Store, extra: Any, *, frozen: bool, snapshot: bool) -> None:
-        self._rank = store.team.rank
+        self._rank = store.plan.rank
         self._head = {**live.summary(store), "extra": extra, "block_bytes": files.BLOCK_BYTES}
         self._tensors: list[dict[str, Any]] = []
         # These three are keyed by the tensor's place in the list above.
         self._streams: dict[int, files.Stream] = {}
         self._ranges: dict[int, dict[str, int]] = {}
         self._samples: dict[int, dict[int, float]] = {}
-        for index, entry in enumerate(live.entries(store)):
-            record = {name: getattr(entry, name) for name in ("path", "slot", "kind", "shape", "aliases")}
-            self._tensors.append(record | {"dtype": files.dtype_name(entry.path, entry.dtype)})
-            if entry.kind == "frozen" and not frozen:
-                self._samples[index] = live.sample(entry) if entry.primary else {}
-            elif entry.primary and entry.start < entry.stop:
-                shape = entry.shape if entry.stop - entry.start == entry.numel else entry.local_shape
-                chunks = _snapshot(entry) if snapshot else _chunks(entry)
-                self._streams[index] = files.Stream(f"{entry.slot}/{entry.path}", shape, entry.dtype, chunks)
-                self._ranges[index] = {"rank": self._rank, "start": entry.start, "stop": entry.stop}
+        for index, held in enumerate(live.saved_tensors(store)):
+            record = {name: getattr(held, name) for name in ("path", "slot", "kind", "shape", "aliases")}
+            self._tensors.append(record | {"dtype": files.dtype_name(held.path, held.dtype)})
+            if held.kind == "frozen" and not frozen:
+                self._samples[index] = live.sample(held) if held.primary else {}
+            elif held.primary and held.start < held.stop:
+                shape = held.shape if held.stop - held.start == held.numel else held.local_shape
+                chunks = _snapshot(held) if snapshot else _chunks(held)
+                self._streams[index] = files.Stream(f"{held.slot}/{held.path}", shape, held.dtype, chunks)
+                self._ranges[index] = {"rank": self._rank, "start": held.start, "stop": held.stop}
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Writes this rank's file, if it has anything to write, and reports on it."""
@@ -59,14 +59,14 @@ class Share:
         return {**self._head, "files": written, "tensors": tensors}
 
 
-def _chunks(entry: Entry) -> Iterator[torch.Tensor]:
-    for start, stop in runs(0, entry.stop - entry.start, entry.dtype):
-        yield entry.read(entry.start + start, entry.start + stop)
+def _chunks(held: LogicalTensor) -> Iterator[torch.Tensor]:
+    for start, stop in runs(0, held.stop - held.start, held.dtype):
+        yield held.read(held.start + start, held.start + stop)
 
 
-def _snapshot(entry: Entry) -> Iterable[torch.Tensor]:
-    copy = allocate(entry.stop - entry.start, entry.dtype, torch.device("cpu"))
-    chunks = copy.split(CHUNK_BYTES // entry.dtype.itemsize)
-    for chunk, values in zip(chunks, _chunks(entry), strict=True):
+def _snapshot(held: LogicalTensor) -> Iterable[torch.Tensor]:
+    copy = allocate(held.stop - held.start, held.dtype, torch.device("cpu"))
+    chunks = copy.split(CHUNK_BYTES // held.dtype.itemsize)
+    for chunk, values in zip(chunks, _chunks(held), strict=True):
         chunk.copy_(values)
     return chunks

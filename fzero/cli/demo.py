@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import ProcessException, start_processes
 
-from fzero.comm.groups import choose_device, default_backend, timeout
+from fzero.comm.job import choose_device, default_backend, timeout
 from fzero.errors import FzeroError, check_count
 
 HELP = "train a small GPT on two ranks, or on every GPU"

@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import reduce
+from itertools import islice
 from typing import Any
 
-from fzero.comm.team import Team
+from fzero.comm.control import ControlGroup, Extremes
 
 Order = tuple[int, ...]
+Rounds = dict[str, list[Order]]  # for each kind of round, the tasks that the last few of them needed
 _DONE = -1
 # A branch that was not taken stays on the list for this many rounds, as it costs less than a miss.
 _MEMORY = 3
@@ -24,7 +26,10 @@ _MEMORY = 3
 
 @dataclass(frozen=True)
 class Task:
-    """`start` issues a collective, and returns a ticket. `drop` disposes of a ticket that was not needed."""
+    """One collective. `start` issues it, and returns a ticket for whoever needed it.
+
+    `drop` disposes of the ticket on a rank that only took part for the sake of the others.
+    """
 
     start: Callable[[], Any]
     drop: Callable[[Any], None] = lambda ticket: None
@@ -56,27 +61,31 @@ def one_pass(trace: Sequence[int]) -> Order:
 
 
 class Agenda:
-    """The tasks of one call. Every rank adds the same tasks in the same order."""
+    """The tasks of one call. Every rank adds the same tasks in the same order, so codes agree among ranks.
 
-    def __init__(self, team: Team, call: str) -> None:
-        self.team, self.call = team, call
+    A round's list holds codes. The cursor is the position in it up to which this rank has taken part.
+    """
+
+    def __init__(self, control: ControlGroup, call: str) -> None:
+        self.control, self.call = control, call
         self.budget = 0  # bytes that tasks which started early may hold
         self._tasks: list[Task] = []
-        self._fault: Exception | None = None
-        self._failure: BaseException | None = None
+        self._deferred: Exception | None = None  # this rank's error, which the next vote carries
+        self._raised: BaseException | None = None  # the error that a vote has raised on all ranks
         self._tickets: dict[int, Any] = {}  # by position, of the tasks that started early
         self._begin((), ())
 
     def add(self, task: Task) -> int:
+        """Returns the task's code."""
         self._tasks.append(task)
         return len(self._tasks) - 1
 
     def close(self) -> None:
         """Lets go of what refers back to this object: a cycle would keep tensors alive."""
-        self._tasks, self._tickets, self._fault, self._failure = [], {}, None, None
+        self._tasks, self._tickets, self._deferred, self._raised = [], {}, None, None
 
     @contextmanager
-    def round(self, memory: dict[str, Any], key: str, *, repeats: bool = False) -> Iterator[None]:
+    def round(self, memory: Rounds, key: str, *, repeats: bool = False) -> Iterator[None]:
         """Runs a block that may call `need`. An error in it, on any rank, is raised on all.
 
         `memory[key]` holds the lists of the last rounds. With `repeats` the block may make any number of
@@ -98,9 +107,8 @@ class Agenda:
         finally:
             for position, ticket in self._tickets.items():
                 self._tasks[self._order[position]].drop(ticket)
-        memory[key] = [*recent, trace if agreed else merge(self.team.exchange(trace))][
-            -1 if repeats else -_MEMORY :
-        ]
+        needed = trace if agreed else merge(self.control.exchange(trace))
+        memory[key] = [needed] if repeats else [*recent, needed][-_MEMORY:]
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -108,19 +116,19 @@ class Agenda:
         try:
             yield
         except Exception as error:
-            self._fault = self._fault or error
-            if not self.team.alone:  # its frames hold activations, and serving the others takes memory
+            self._deferred = self._deferred or error
+            if not self.control.alone:  # its frames hold activations, and serving the others takes memory
                 traceback.clear_frames(error.__traceback__)
 
-    def settle(self, *values: int) -> tuple[list[int], list[int]]:
+    def vote(self, **values: int) -> dict[str, Extremes]:
         """A vote that carries any error held back."""
-        if self._failure is None:
+        if self._raised is None:
             try:
-                return self.team.vote(self.call, *values, error=self._fault)
+                return self.control.vote(self.call, error=self._deferred, **values)
             except BaseException as error:
                 # The others have left the call, so this must stand even if the loss swallows it.
-                self._failure = error
-        raise self._failure
+                self._raised = error
+        raise self._raised
 
     def note(self, code: int) -> None:
         """Asks for a task in the next round only."""
@@ -129,22 +137,17 @@ class Agenda:
     def need(self, code: int) -> Any:
         """Starts the task, unless that has happened early, and returns its ticket."""
         self.note(code)
-        try:
-            position = self._order.index(code, self._cursor)
-        except ValueError:
-            position = -1
-        if position < 0:
+        if code not in islice(self._order, self._cursor, None):
             self._walk(len(self._order))
             self._ask(code, 0)
-            position = self._order.index(code, self._cursor)
-        self._walk(position)
+        self._walk(self._order.index(code, self._cursor))
         return self._step()
 
     def _begin(self, order: Sequence[int], cycle: Sequence[int]) -> None:
         self._order, self._cycle = list(order), list(cycle)
-        self._trace: list[int] = []
+        self._trace: list[int] = []  # the codes that this rank has needed in this round
         self._tickets = {}
-        self._cursor = self._ahead = self._booked = 0
+        self._cursor = self._ahead = self._booked = 0  # `_booked` is the part of the budget that is in use
 
     def _finish(self, trace: Order) -> bool:
         """Serves the others until all are done. Says whether all needed the same tasks."""
@@ -154,10 +157,11 @@ class Agenda:
                 return agreed
 
     def _ask(self, code: int, digest: int) -> bool | None:
-        lows, highs = self.settle(code, digest)
-        if highs[0] == _DONE:
-            return lows[1] == highs[1]
-        wanted = [code] if lows[0] == highs[0] else sorted(set(self.team.exchange(code)) - {_DONE})
+        """Extends the list by what any rank asks for. If all are done, says whether their digests agree."""
+        votes = self.vote(code=code, digest=digest)
+        if votes["code"].high == _DONE:
+            return votes["digest"].agreed
+        wanted = [code] if votes["code"].agreed else sorted(set(self.control.exchange(code)) - {_DONE})
         guess = self._cycle[self._cycle.index(wanted[0]) + 1 :] if wanted[0] in self._cycle else []
         self._order += [wanted[0], *(other for other in wanted[1:] if other not in guess), *guess]
         return None
@@ -166,14 +170,15 @@ class Agenda:
         """Takes part in the tasks before `position`, for the sake of the other ranks."""
         while self._cursor < position:
             task = self._tasks[self._order[self._cursor]]
-            if self.team.alone and self._cursor not in self._tickets:
+            if self.control.alone and self._cursor not in self._tickets:
                 self._cursor += 1
             else:
-                task.drop(self._step(look_ahead=not self.team.alone))
+                task.drop(self._step(look_ahead=not self.control.alone))
 
     def _step(self, look_ahead: bool = True) -> Any:
+        """Moves the cursor past one task, and returns its ticket."""
         if look_ahead:
-            self._look_ahead()  # an early start that failed is made up for first, so the order holds
+            self._look_ahead()  # if a prefetch raised earlier, it is tried again first, to keep the order
         task = self._tasks[self._order[self._cursor]]
         if self._cursor in self._tickets:
             self._booked -= task.nbytes

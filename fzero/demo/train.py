@@ -15,7 +15,7 @@ from torch import Tensor
 import fzero as fz
 from fzero.demo.gpt import GPT
 from fzero.demo.text import windows
-from fzero.executor.state import store_of
+from fzero.state.train_state import store_of
 
 CONTEXT = 32
 ROWS = 16  # a rank and step
@@ -70,12 +70,12 @@ def train(text: Tensor, steps: int, stage: int) -> None:
 def _memory(state: fz.TrainState, size: int) -> Table:
     store = store_of(state)
     held = dict.fromkeys(("weights", "grad", "optimizer"), 0)
-    for (_, name), slab in store.plan.slabs.items():
-        held[name if name in held else "optimizer"] += slab.nbytes
+    for key, slab in store.plan.slabs.items():
+        held[key.kind if key.kind in held else "optimizer"] += slab.nbytes
     table = Table(
         "rank", "weights", "gradients", "masters, moments", "bytes a parameter", title="Memory per rank"
     )
-    for rank, parts in enumerate(store.team.exchange(list(held.values()))):
+    for rank, parts in enumerate(store.topology.control.exchange(list(held.values()))):
         table.add_row(str(rank), *(f"{part / 1024:,.0f} KiB" for part in parts), f"{sum(parts) / size:.1f}")
     table.caption = "Unsharded, it would be 18 bytes a parameter."
     return table

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from fzero.comm import groups
+from fzero.api.evaluate import evaluate
+from fzero.comm import job
 from fzero.comm.collectives import Group
-from fzero.comm.team import Team
+from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError, RankError, check_count, check_number
-from fzero.executor.batch import place, split_any
-from fzero.executor.evaluate import evaluate
-from fzero.executor.loss import read_loss
-from fzero.executor.state import TrainState, store_of
-from fzero.layout.tree import Leaf, Tree, describe, flatten
+from fzero.grads.batch import split_any, to_device
+from fzero.grads.loss import read_loss
+from fzero.layout.tree import Leaf, Tree, describe
+from fzero.state.train_state import TrainState, store_of
 from fzero.storage.device import seeded
 from fzero.transforms.recipe import Accumulate
 
@@ -83,7 +83,7 @@ class Eigenvalue:
         # In a state for inference every weight is frozen, and there they all count.
         kind = "trained" if any(leaf.kind == "trained" for leaf in tree.leaves) else "frozen"
         blocks: dict[str, list[Leaf]] = {}
-        for path in dict.fromkeys(path for path, _ in tree.places if path and path.startswith(prefix)):
+        for path in dict.fromkeys(path for path, _ in tree.positions if path and path.startswith(prefix)):
             block = blocks.setdefault(prefix + path.removeprefix(prefix).partition(".")[0], [])
             if leaves[path].kind == kind and leaves[path].dtype.is_floating_point:
                 block.append(leaves[path])
@@ -108,7 +108,7 @@ class Eigenvalue:
             if value == 0 or abs(value - previous) < self.tol * abs(value):
                 break
             vector = product / (product.norm() + self.stability)
-        if self.verbose and groups.rank() == 0:
+        if self.verbose and job.rank() == 0:
             print(f"{name}: eigenvalue {value:.6g} after {products} products", flush=True)
         return value
 
@@ -123,12 +123,12 @@ class _Hessian:
         if isinstance(params, TrainState):
             store = store_of(params)
             self.tree, self.device = store.plan.tree, store.device
-            self._team, self._everyone = store.team, store.site.everyone
+            self._control, self._data = store.topology.control, store.topology.data
             self._k, self._scale = store.plan.recipe.get(Accumulate).k, float(params.loss_scale)
         else:
             self.tree, self._tensors = describe(params)
             self.device = next(iter(self._tensors.values())).device
-            self._team, self._everyone, self._k, self._scale = Team(None), Group(), 1, 1.0
+            self._control, self._data, self._k, self._scale = ControlGroup(alone=True), Group(), 1, 1.0
 
     def times(self, leaves: list[Leaf], vector: Tensor) -> Tensor:
         """The product with one diagonal block. Entries that no loss scale makes finite are zero."""
@@ -138,10 +138,10 @@ class _Hessian:
             except Exception as error:
                 # With sharded parameters, `evaluate` has already told the other ranks.
                 if not isinstance(error, RankError):
-                    self._team.vote("evaluate", error=error)
+                    self._control.vote("evaluate", error=error)
                 raise
-            self._team.vote("evaluate")
-            self._everyone.all_reduce(sums)()
+            self._control.vote("evaluate")
+            self._data.all_reduce(sums)()
             if self._scale <= 1 or sums.isfinite().all():
                 return (sums[1:] / (sums[0] * self._scale)).nan_to_num(0.0, 0.0, 0.0)
             self._scale = max(self._scale / 4, 1.0)
@@ -151,13 +151,12 @@ class _Hessian:
         sums = vector.new_zeros(1 + len(vector))
 
         def add_all(params: Any, microbatches: list[Any], *args: Any) -> None:
-            _, values, _ = flatten(params)
-            lent = dict(zip((path for path, _ in self.tree.places), values, strict=True))
+            lent = self.tree.by_path(params)
             block = {leaf.path: lent[leaf.path].clone().requires_grad_() for leaf in leaves}
-            params = self.tree.build({**lent, **block})  # type: ignore[dict-item]
+            params = self.tree.build({**lent, **block})
             for index, microbatch in enumerate(microbatches):
                 # Every product must see the same random draws. Fused attention has no second derivative.
-                key = (self._seed, self._team.rank, index)
+                key = (self._seed, self._control.rank, index)
                 with seeded(self.device, key), torch.enable_grad(), sdpa_kernel(SDPBackend.MATH):
                     loss = read_loss(self._loss_fn(params, microbatch, *args), self.device)
                     if (count := float(loss.count)) > 0:
@@ -172,7 +171,7 @@ class _Hessian:
             # The loss may write to buffers, so it gets copies.
             own = {leaf.path: self._tensors[leaf.path].detach() for leaf in self.tree.leaves}
             own |= {leaf.path: own[leaf.path].clone() for leaf in self.tree.leaves if leaf.kind == "buffer"}
-            add_all(self.tree.build(own), place(microbatches, self.device), *self._args)
+            add_all(self.tree.build(own), to_device(microbatches, self.device), *self._args)
         return sums
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from fzero.comm import groups
+from fzero.comm import job
 from fzero.errors import FzeroError, check_count
-from fzero.executor.batch import Microbatches, Share
 from fzero.extras.workers import start_workers
+from fzero.grads.batch import LoaderBatch, Microbatches
 
 
 class Loader:
@@ -54,9 +54,9 @@ class Loader:
         self._batch_size = check_count("Loader", "batch_size", batch_size)
         self._whole = accumulation_steps is None
         parts = check_count("Loader", "accumulation_steps", 1 if self._whole else accumulation_steps)
-        world_size = groups.world_size() if world_size is None else world_size
+        world_size = job.world_size() if world_size is None else world_size
         self._world_size = check_count("Loader", "world_size", world_size)
-        self._rank = check_count("Loader", "rank", groups.rank() if rank is None else rank, low=0)
+        self._rank = check_count("Loader", "rank", job.rank() if rank is None else rank, low=0)
         if self._rank >= self._world_size:
             raise FzeroError(f"Loader: rank must be below world_size ({world_size}), not {self._rank}")
         self._micro_size = -(-self._batch_size // (self._world_size * parts))
@@ -127,7 +127,7 @@ class Loader:
             batch = list(itertools.islice(loaded, len(mine)))
             self._move_to(epoch, start + self._batch_size)
             yield (
-                Share(batch[0], len(mine[0]), self._micro_size)
+                LoaderBatch(batch[0], len(mine[0]), self._micro_size)
                 if self._whole and mine
                 else Microbatches(batch)
             )

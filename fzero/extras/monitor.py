@@ -14,14 +14,14 @@ from typing import Any, Self
 
 import torch
 
-from fzero.comm import groups
+from fzero.comm import job
 from fzero.errors import FzeroError, check_count
-from fzero.executor import phases
-from fzero.executor.state import TrainState, store_of
-from fzero.executor.update import Metrics
 from fzero.extras.breakdown import Gauge, Timer
 from fzero.extras.logs import PREFIX, Csv, TensorBoard, writable
+from fzero.grads import phases
 from fzero.layout.tree import Leaf, dotted, flatten
+from fzero.state.train_state import TrainState, store_of
+from fzero.update.commit import Metrics
 
 # Metrics wait on the device for a printed step, or until this many steps or seconds have passed.
 _MOST_STEPS, _MOST_SECONDS = 100, 30.0
@@ -147,7 +147,7 @@ class Monitor:
         if self._started and isinstance(state, TrainState):
             return
         store_of(state)  # Raises if it is not a usable state.
-        self._writes, self._device = groups.rank() == 0, state.device
+        self._writes, self._device = job.rank() == 0, state.device
         if self._writes:
             wanted = ((Csv, self.csv), (TensorBoard, self.tensorboard))
             self._writers = [kind(writable(path)) for kind, path in wanted if path is not None]

@@ -4,7 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
-from fzero.comm.team import Team
+from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
 
 
@@ -54,7 +54,7 @@ class Preemption:
         if self._agreed is None:
             raise FzeroError("Preemption: no signal is caught outside `with Preemption() as preemption:`")
         if self._previous:
-            _, (anywhere,) = Team().vote("Preemption.requested", self._received)
+            anywhere = ControlGroup().vote("Preemption.requested", received=self._received)["received"].high
             self._agreed = bool(anywhere)
         return self._agreed
 

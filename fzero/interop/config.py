@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fzero.comm import groups
+from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras import Eigenvalue, LayerDrop, Loader, Monitor, SparseAttention
 from fzero.interop.code import Call, Named, Pending, build, render
@@ -120,9 +120,9 @@ def find_world(given: int | None, owner: str) -> tuple[int, str]:
     if given is not None:
         return check_count(owner, "world_size", given), "given as world_size"
     if dist.is_available() and dist.is_initialized():
-        return groups.world_size(), "from the running process group"
+        return job.world_size(), "from the running process group"
     if "WORLD_SIZE" in os.environ:
-        return groups.world_size(), "from the WORLD_SIZE environment variable"
+        return job.world_size(), "from the WORLD_SIZE environment variable"
     return 1, "one process, with no process group"
 
 

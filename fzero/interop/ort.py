@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from fzero.comm import groups
+from fzero.comm import job
 from fzero.errors import check_count
 from fzero.interop.code import Call, Named
 from fzero.interop.config import Config, Draft, deterministic, find_world, loader
@@ -85,7 +85,7 @@ def _check_ranks(s: Settings, world_size: int | None) -> int:
     world, origin = find_world(world_size, "from_ort")
     actual = {"world_size": world, "data_parallel_size": world}
     if world_size is None:
-        actual["world_rank"] = groups.rank()
+        actual["world_rank"] = job.rank()
     for name, value in actual.items():
         stated = s.get(f"distributed.{name}", value, origin)
         # ORTTrainerOptions fills in a data_parallel_size of 1, whatever the world size is.

@@ -12,6 +12,8 @@ from fzero.errors import FzeroError, check_count
 
 @dataclass(frozen=True)
 class Mesh:
+    """Ranks in a grid whose axes have names. Without names it is one row of all ranks."""
+
     ranks: Sequence[int]  # row-major
     shape: tuple[int, ...]
     names: tuple[str, ...] = ()

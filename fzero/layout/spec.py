@@ -117,8 +117,15 @@ class ShardSpec:
 
     @property
     def axis(self) -> str | None:
-        parts = (self.params, self.grads, self.optimizer)
-        return next((part.axis for part in parts if isinstance(part, Sharded)), None)
+        return next((part.axis for part in sharded_parts(self)), None)
+
+
+def sharded_parts(spec: ShardSpec) -> list[Sharded]:
+    return [part for part in (spec.optimizer, spec.grads, spec.params) if isinstance(part, Sharded)]
+
+
+def disk_of(spec: ShardSpec) -> Disk | None:
+    return next((part.memory for part in sharded_parts(spec) if isinstance(part.memory, Disk)), None)
 
 
 def memory_of(placement: Placement) -> Memory:

@@ -1,11 +1,12 @@
 """A caller's pytree, described as a table of leaves with dotted paths."""
 
+import codecs
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import optree
 import torch
@@ -68,28 +69,49 @@ optree.register_pytree_node(
 
 @dataclass(frozen=True)
 class Origin:
-    """What a module knows about one of its tensors, and a plain dict cannot carry."""
+    """What a module knows about one of its tensors, beyond the values."""
 
-    name: str
-    aliases: tuple[str, ...] = ()
+    name: str = ""
+    aliases: tuple[str, ...] = ()  # its other names, if it is tied
     embedding: bool = False
-    initialize: Callable[[Tensor], Tensor] | None = None
     fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
+    initialize: Callable[[Tensor], Tensor] | None = None
 
 
-origins: Any = WeakTensorKeyDictionary()
+class ModuleKey(str):
+    """A key of the dict that `from_module` returns. It carries an `Origin` through any map over that dict."""
+
+    origin: Origin
+
+    def __deepcopy__(self, memo: object) -> "ModuleKey":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., str], tuple[str, str]]:
+        # It unpickles as a plain str. `torch.load` refuses to call `str`, but allows this function.
+        return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
+
+
+# For callers who make new keys from the old ones, each tensor's origins are also found by its identity.
+_by_tensor: Any = WeakTensorKeyDictionary()
+
+
+def module_key(tensor: Tensor, origin: Origin) -> ModuleKey:
+    key = ModuleKey(origin.name)
+    key.origin = _by_tensor.setdefault(tensor, {})[origin.name] = origin
+    return key
 
 
 @dataclass(frozen=True)
 class Leaf:
+    """One tensor of a tree, without its values."""
+
     path: str
     shape: tuple[int, ...]
     dtype: torch.dtype
     kind: Kind
-    aliases: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()  # the other paths of a tied tensor
     persistent: bool = True
-    embedding: bool = False
-    fp32: bool = False
+    origin: Origin = field(default=Origin(), compare=False)
 
     @property
     def numel(self) -> int:
@@ -99,25 +121,37 @@ class Leaf:
         return any(fnmatchcase(name, pattern) for name in (self.path, *self.aliases))
 
 
+class Position(NamedTuple):
+    """What stands at one place of a pytree: the leaf at `path`, or else a constant such as a number."""
+
+    path: str | None
+    constant: object = None
+
+
 @dataclass(frozen=True)
 class Tree:
-    """The structure of a pytree. A tensor that stands in several places is one leaf."""
+    """The structure of a pytree. A tensor that stands in several positions is one leaf."""
 
     leaves: tuple[Leaf, ...]
     treespec: optree.PyTreeSpec
-    places: tuple[tuple[str | None, Any], ...]  # a leaf's path, or None and a constant
+    positions: tuple[Position, ...]
 
     def build(self, tensors: Mapping[str, Tensor]) -> Any:
-        return self.treespec.unflatten(
-            [fixed if path is None else tensors[path] for path, fixed in self.places]
-        )
+        """The caller's pytree, around these tensors by path."""
+        values = [constant if path is None else tensors[path] for path, constant in self.positions]
+        return self.treespec.unflatten(values)
+
+    def by_path(self, tree: Any) -> dict[str, Tensor]:
+        """The reverse of `build`."""
+        values: list[Any] = self.treespec.flatten_up_to(tree)
+        return {path: value for (path, _), value in zip(self.positions, values, strict=True) if path}
 
     def in_order(self, paths: Sequence[str]) -> "Tree":
         by_path = {leaf.path: leaf for leaf in self.leaves}
         return replace(self, leaves=tuple(by_path[path] for path in paths))
 
 
-def dotted(keys: Iterable[Any]) -> str:
+def dotted(keys: Iterable[object]) -> str:
     return ".".join(str(key) for key in keys)
 
 
@@ -137,13 +171,13 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
     keys, values, treespec = flatten(params, lambda node: isinstance(node, Frozen | Buffer))
     leaves: dict[int, Leaf] = {}
     tensors: dict[str, Tensor] = {}
-    places: list[tuple[str | None, Any]] = []
+    positions = []
     for key, value in zip(keys, values, strict=True):
         path = dotted(key) or "value"
         if isinstance(value, bool | int | float | str | torch.dtype):
-            places.append((None, value))
+            positions.append(Position(None, value))
             continue
-        leaf, tensor = _describe_leaf(path, value)
+        leaf, tensor = _describe_leaf(path, key[-1] if key else None, value)
         if first := leaves.get(id(tensor)):
             if first.kind != leaf.kind:
                 raise FzeroError(f"{first.path!r} and {path!r} are one tensor; mark both in the same way")
@@ -151,13 +185,20 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
         elif path in tensors:
             raise FzeroError(f"two leaves have the path {path!r}; rename one of them")
         leaves[id(tensor)], tensors[leaf.path] = leaf, tensor
-        places.append((leaf.path, None))
+        positions.append(Position(leaf.path))
     if not leaves:
         raise FzeroError("params holds no tensors; pass a pytree of them, such as fz.from_module(model)[0]")
-    return Tree(tuple(leaves.values()), treespec, tuple(places)), tensors
+    treespec = flatten(treespec.traverse([0] * len(values), _with_plain_keys))[2]
+    return Tree(tuple(leaves.values()), treespec, tuple(positions)), tensors
 
 
-def _describe_leaf(path: str, value: Any) -> tuple[Leaf, Tensor]:
+def _with_plain_keys(node: Any) -> Any:
+    if type(node) is not dict:
+        return node
+    return {str(key) if isinstance(key, ModuleKey) else key: value for key, value in node.items()}
+
+
+def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
     kind: Kind = (
         "frozen" if isinstance(value, Frozen) else "buffer" if isinstance(value, Buffer) else "trained"
     )
@@ -171,13 +212,13 @@ def _describe_leaf(path: str, value: Any) -> tuple[Leaf, Tensor]:
         raise FzeroError(
             f"leaf {path!r} is {tensor.dtype} and cannot be trained; wrap it in fz.Frozen or fz.Buffer"
         )
-    origin = origins.get(tensor) or Origin(path)
-    # The caller may have nested a module's dict under a prefix, or renamed its keys.
+    known = sorted(_by_tensor.get(tensor, {}).values(), key=lambda o: path.endswith(o.name) * len(o.name))
+    origin = key.origin if isinstance(key, ModuleKey) else known[-1] if known else Origin()
+    # The caller may have nested a module's dict under a prefix.
     prefix = path.removesuffix(origin.name)
     aliases = tuple(prefix + alias for alias in origin.aliases) if path.endswith(origin.name) else ()
     persistent = getattr(value, "persistent", True)
-    about = (aliases, persistent, origin.embedding, origin.fp32)
-    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, *about), tensor
+    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin), tensor
 
 
 def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:

@@ -4,12 +4,14 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fzero.layout.spec import Disk, Placement, Sharded, ShardSpec, memory_of
+from fzero.layout.spec import Placement, Sharded, ShardSpec, disk_of, sharded_parts
 from fzero.layout.tree import Kind, Leaf, no_match
 
 # A layer of this many elements is worth a collective of its own.
@@ -19,8 +21,8 @@ PAGE_NUMEL = 2048
 
 
 @dataclass(frozen=True)
-class Style:
-    """All that the leaves of one unit have in common."""
+class UnitPolicy:
+    """How a leaf is stored and sent. Only leaves with equal policies share a unit."""
 
     kind: Kind
     spec: ShardSpec
@@ -29,7 +31,12 @@ class Style:
     grad_dtype: torch.dtype
     slots: tuple[tuple[str, torch.dtype], ...] = ()  # a built-in optimizer's state
     persistent: bool = True
-    sparse: bool = False
+    sparse: bool = False  # its gradient travels as non-zero rows
+
+    @property
+    def work_dtype(self) -> torch.dtype:
+        """What rules compute in."""
+        return torch.promote_types(self.master_dtype, torch.float32)
 
 
 @dataclass(frozen=True)
@@ -57,38 +64,58 @@ class Unit:
     """
 
     index: int
-    style: Style
+    policy: UnitPolicy
     segments: tuple[Segment, ...]
     numel: int
     shard: int
     shards: int
 
-    def span(self, placement: Placement, shard: int | None = None) -> range:
-        """The elements that a rank holds under `placement`."""
+    def span(self, placement: Placement) -> range:
+        """The elements that this rank holds under `placement`."""
         if not isinstance(placement, Sharded):
             return range(self.numel)
-        size, shard = self.numel // self.shards, self.shard if shard is None else shard
-        return range(shard * size, (shard + 1) * size)
+        size = self.numel // self.shards
+        return range(self.shard * size, (self.shard + 1) * size)
 
     @property
-    def home(self) -> Placement:
-        """The placement of the values that count: the masters if it is trained, or else the weights."""
-        return self.style.spec.optimizer if self.style.kind == "trained" else self.style.spec.params
+    def master_placement(self) -> Placement:
+        """Where the values that count lie: the masters if it is trained, or else the weights."""
+        return self.policy.spec.optimizer if self.policy.kind == "trained" else self.policy.spec.params
 
-    @property
+    @cached_property
     def owned(self) -> range:
-        return self.span(self.home)
+        """The elements whose masters this rank holds."""
+        return self.span(self.master_placement)
+
+    @property
+    def divided(self) -> bool:
+        return len(self.owned) < self.numel
 
     @property
     def lazy(self) -> bool:
-        return isinstance(self.style.spec.params, Sharded)
+        """Whether its weights are sharded, and so reach the loss as lazy tensors."""
+        return isinstance(self.policy.spec.params, Sharded)
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.style.dtype.itemsize
+        return self.numel * self.policy.dtype.itemsize
 
     def pieces(self, span: range) -> Iterator[tuple[Segment, range]]:
+        """The segments that overlap `span`, each with the overlap."""
         return ((segment, part) for segment in self.segments if (part := segment.within(span)))
+
+
+class Location(NamedTuple):
+    """Where a leaf lies."""
+
+    unit: Unit
+    segment: Segment
+
+    @property
+    def share(self) -> range:
+        """The flat elements of the leaf whose masters this rank holds."""
+        part = self.segment.within(self.unit.owned)
+        return range(part.start - self.segment.start, part.stop - self.segment.start)
 
 
 def cut(flat: Tensor, span: range, part: range) -> Tensor:
@@ -113,28 +140,28 @@ def named_units(patterns: Iterable[str], leaves: Sequence[Leaf]) -> dict[str, st
 
 def pack(
     leaves: Sequence[Leaf],
-    styles: Mapping[str, Style],
+    policies: Mapping[str, UnitPolicy],
     names: Mapping[str, str],
-    capacity: Callable[[Style], int],
+    capacity: Callable[[UnitPolicy], int],
     position: Callable[[str | None], tuple[int, int]],
 ) -> tuple[Unit, ...]:
     """Fills units in the order of `leaves`. Those that share a name in `names` share a unit of any size."""
     groups: list[list[Leaf]] = []
-    filling: dict[tuple[Style, str | None], tuple[list[Leaf], int]] = {}
+    filling: dict[tuple[UnitPolicy, str | None], tuple[list[Leaf], int]] = {}
     for leaf in leaves:
-        style = styles[leaf.path]
-        name = leaf.path if style.sparse else names.get(leaf.path)
-        group, size = filling.get((style, name), ([], 0))
-        full = size + leaf.numel > capacity(style)
+        policy = policies[leaf.path]
+        name = leaf.path if policy.sparse else names.get(leaf.path)
+        group, size = filling.get((policy, name), ([], 0))
+        full = size + leaf.numel > capacity(policy)
         if not group or (
             name is None and (full or (size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])))
         ):
             group, size = [], 0
             groups.append(group)
         group.append(leaf)
-        filling[style, name] = (group, size + leaf.numel)
+        filling[policy, name] = (group, size + leaf.numel)
     return tuple(
-        _lay_out(index, group, styles[group[0].path], position) for index, group in enumerate(groups)
+        _lay_out(index, group, policies[group[0].path], position) for index, group in enumerate(groups)
     )
 
 
@@ -145,18 +172,18 @@ def layer_of(leaf: Leaf) -> str:
 
 
 def _lay_out(
-    index: int, leaves: Sequence[Leaf], style: Style, position: Callable[[str | None], tuple[int, int]]
+    index: int, leaves: Sequence[Leaf], policy: UnitPolicy, position: Callable[[str | None], tuple[int, int]]
 ) -> Unit:
     segments, end = [], 0
     for leaf in leaves:
         start = round_up(end, _alignment(leaf.numel))
         end = start + leaf.numel
         segments.append(Segment(leaf, start, end))
-    parts = (style.spec.params, style.spec.grads, style.spec.optimizer)
-    shard, shards = position(style.spec.axis) if any(isinstance(part, Sharded) for part in parts) else (0, 1)
-    on_disk = any(isinstance(memory_of(part), Disk) for part in parts)
-    numel = round_up(max(end, 1), shards * (PAGE_NUMEL if on_disk else _alignment(end // shards)))
-    return Unit(index, style, tuple(segments), numel, shard, shards)
+    shard, shards = position(policy.spec.axis) if sharded_parts(policy.spec) else (0, 1)
+    numel = round_up(
+        max(end, 1), shards * (PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards))
+    )
+    return Unit(index, policy, tuple(segments), numel, shard, shards)
 
 
 def _alignment(numel: int) -> int:

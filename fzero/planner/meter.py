@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from fzero.storage.slab import HOST
+from fzero._torch import TorchDispatchMode
+from fzero.storage.device import HOST
 
 aten = torch.ops.aten
 META = torch.device("meta")

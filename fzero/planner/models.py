@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError, check_count
-from fzero.executor.module import from_module
 from fzero.layout.tree import Tree
+from fzero.nn.module import from_module
 from fzero.planner.meter import META
 
 _MOST = 10**15
@@ -98,13 +98,12 @@ def layer_by_layer(tree: Tree, autocast: torch.dtype | None) -> Callable[[Any, A
     weights = [leaf for leaf in tree.leaves if leaf.kind != "buffer"]
     matrices = {leaf.path.removesuffix("weight") for leaf in weights if len(leaf.shape) > 1}
     # A table is looked up, and a matrix's bias is added: backward needs neither again.
-    once = {leaf.path for leaf in weights if leaf.embedding} | {f"{layer}bias" for layer in matrices}
+    once = {leaf.path for leaf in weights if leaf.origin.embedding} | {f"{layer}bias" for layer in matrices}
     uses = [(leaf, leaf.path not in once, bool(leaf.aliases)) for leaf in weights]
     uses += [(leaf, True, False) for leaf in weights if leaf.aliases]
 
     def loss_fn(params: Any, batch: Any) -> Tensor:
-        values = zip(tree.places, tree.treespec.flatten_up_to(params), strict=True)
-        tensors: dict[Any, Any] = {path: value for (path, _), value in values}
+        tensors = tree.by_path(params)
         x = torch.empty((), device=META)
         for leaf, rereads, tied in uses:
             weight = tensors[leaf.path]

@@ -4,28 +4,29 @@ import numbers
 import os
 from collections import Counter
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
+from fzero.api.evaluate import evaluate
+from fzero.api.step import make_step
 from fzero.errors import FzeroError, check_count
-from fzero.executor.batch import Microbatches, split
-from fzero.executor.evaluate import evaluate
-from fzero.executor.plan import Plan, lower
-from fzero.executor.state import TrainState
-from fzero.executor.step import make_step
-from fzero.executor.store import History, Site, Store
+from fzero.grads.batch import Microbatches, split
 from fzero.layout.tree import describe
+from fzero.lowering.plan import Plan
 from fzero.planner.forecast import Bytes, Collective, Forecast, Kernel
 from fzero.planner.meter import META
 from fzero.planner.models import from_config, from_count, layer_by_layer
-from fzero.planner.stand_ins import DryKernels, DryTeam, Notes, dry_slabs, place_of
+from fzero.planner.stand_ins import DryControl, DryKernels, Notes, dry_slabs
+from fzero.state.store import History, Store
+from fzero.state.topology import Topology
+from fzero.state.train_state import TrainState
 from fzero.storage.pool import Pool
-from fzero.transforms.recipe import Accumulate, Chain, Recipe, Setting, Transform, recipe_of
+from fzero.transforms.recipe import Accumulate, Chain, Transform, recipe_of
 from fzero_kernels.ops import stand_in
 
-_BACKENDS = {"cuda": "nccl", "cpu": "gloo"}
 # The first microbatch and the last are special, and all those between them are alike.
 _MICROBATCHES = 3
 
@@ -60,7 +61,7 @@ def plan(
     world_size, rank = check_count("plan", "world_size", world_size), check_count("plan", "rank", rank, low=0)
     if rank >= world_size:
         raise FzeroError(f"plan: rank must be below the world size of {world_size}, not {rank}")
-    if (kind := str(device).partition(":")[0]) not in _BACKENDS:
+    if (kind := str(device).partition(":")[0]) not in ("cuda", "cpu"):
         raise FzeroError(f"plan: device must be 'cuda' or 'cpu', not {device!r}")
     if loss_fn is None and batch is not None:
         raise FzeroError("plan: a batch needs the loss_fn that takes it; pass both, or neither")
@@ -69,11 +70,11 @@ def plan(
         params = (
             from_config(params) if isinstance(params, str | os.PathLike) else from_count(cast(float, params))
         )
-    lowered = lower(recipe, describe(params)[0], rank, world_size, kind)
+    lowered = Plan(recipe, describe(params)[0], rank, world_size, kind)
     notes = Notes()
     token = stand_in.set(DryKernels(notes))
     try:
-        _rehearse(lowered, DryTeam(rank, world_size, _BACKENDS[kind], notes), notes, loss_fn, batch)
+        _rehearse(lowered, DryControl(rank, world_size, kind, notes), notes, loss_fn, batch)
     except NotImplementedError as error:
         reason = str(error).partition("\n")[0]
         raise FzeroError(
@@ -84,27 +85,22 @@ def plan(
     return _forecast(lowered, world_size, notes)
 
 
-def _with(recipe: Recipe, setting: Setting) -> Recipe:
-    return replace(recipe, settings={**recipe.settings, type(setting): setting})
-
-
-def _rehearse(plan: Plan, team: DryTeam, notes: Notes, loss_fn: Any, batch: Any) -> None:
+def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch: Any) -> None:
     """Leaves in `notes` the peak of two steps, and the events of the second: the first cannot prefetch."""
     k, precision = plan.recipe.get(Accumulate).k, plan.precision
     parts = split(batch, k) if loss_fn and plan.trained else [batch] * k
     loss_fn = loss_fn or layer_by_layer(plan.tree, precision.dtype if precision.autocast else None)
     if precision.autocast:  # which the meta device lacks
-        plan = replace(plan, recipe=_with(plan.recipe, replace(precision, dtype=None, autocast=False)))
+        plan = copy(plan)
+        plan.precision = replace(precision, dtype=None, autocast=False)
     marks: list[Counter[Any]] = []
 
     def marking(params: Any, microbatch: Any) -> Any:
         marks.append(notes.events.copy())
         return loss_fn(params, microbatch)
 
-    store = Store(Site(plan, team, META), History(), dry_slabs(plan, notes.meter))
-    for pool in vars(store).values():
-        if isinstance(pool, Pool):
-            pool.keeps = Pool(torch.device(plan.device_type)).keeps
+    store = Store(Topology(plan, control, META), History(), dry_slabs(plan, notes.meter))
+    store.gather_pool.keeps = store.grad_pool.keeps = Pool(torch.device(plan.device_type)).keeps
     state, step = (
         TrainState(store),
         make_step(Chain((*plan.recipe.settings.values(), *plan.recipe.rules)), marking),
@@ -122,9 +118,10 @@ def _rehearse(plan: Plan, team: DryTeam, notes: Notes, loss_fn: Any, batch: Any)
 
 def _forecast(plan: Plan, world_size: int, notes: Notes) -> Forecast:
     state: dict[str, Counter[str]] = {"params": Counter(), "grads": Counter(), "optimizer": Counter()}
-    for (owner, name), spec in plan.slabs.items():
-        part = {"weights": "params", "grad": "grads"}.get(name) if isinstance(owner, int) else None
-        state[part or "optimizer"][place_of(plan, spec)] += spec.nbytes
+    for key, spec in plan.slabs.items():
+        state[{"weights": "params", "grad": "grads"}.get(key.kind, "optimizer")][plan.tier(spec)] += (
+            spec.nbytes
+        )
     peaks, on_cpu = notes.meter.peaks, plan.device_type == "cpu"
     buffers = Counter(device=peaks["both"]) if on_cpu else Counter(device=peaks["device"], host=peaks["host"])
     events = sorted(notes.events.items())

@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
-from fzero.comm.collectives import Group, Wait, ring_bytes
-from fzero.comm.team import Team
-from fzero.executor.plan import Plan, SlabKey
-from fzero.layout.mesh import Mesh
-from fzero.layout.spec import Disk
+from fzero.comm import transports
+from fzero.comm.collectives import Group
+from fzero.comm.control import ControlGroup, Extremes
 from fzero.layout.units import cut
+from fzero.lowering.plan import Plan, SlabKey
 from fzero.planner.meter import META, Meter
-from fzero.storage.slab import HOST, Slab, SlabSpec
+from fzero.storage.device import HOST
+from fzero.storage.slab import Slab, SlabSpec, Wait
 from fzero.storage.swap import aligned_empty
 
 
@@ -26,37 +27,34 @@ class Notes:
     meter: Meter = field(default_factory=Meter)
     events: Counter[tuple[Any, ...]] = field(default_factory=Counter)
 
+    def collective(self, name: str, tensor: Tensor, ranks: int, sent_bytes: int) -> None:
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        self.events["collective", name, ranks, dtype, tensor.nbytes, sent_bytes] += 1
 
-class DryTeam(Team):
-    """One rank, with whom all the others always agree."""
 
-    def __init__(self, rank: int, size: int, backend: str, notes: Notes) -> None:
-        super().__init__(None)
+class DryControl(ControlGroup):
+    """One rank, with whom all the others always agree. Its groups use the real transports, on no wire."""
+
+    def __init__(self, rank: int, size: int, device_type: str, notes: Notes) -> None:
+        super().__init__(alone=True)
         self.rank, self.size, self.alone = rank, size, size == 1
-        self._backend, self._notes = backend, notes
+        self._device_type, self._notes = device_type, notes
 
-    def split(self, mesh: Mesh, axis: str | None, device: torch.device) -> tuple[Group, Group]:
-        rows = mesh.rows(axis)
-        across, down = (
-            self._group(next(line for line in lines.tolist() if self.rank in line))
-            for lines in (rows, rows.T)
-        )
-        return across, down
-
-    def _group(self, line: list[int]) -> Group:
-        if len(line) == 1:
+    def group(self, rows: list[list[int]], device_type: str) -> Group:
+        row = next(row for row in rows if self.rank in row)
+        if len(row) == 1:
             return Group()
-        return _DryGroup(
-            _Wire(line.index(self.rank), len(line), self._notes.meter), self._backend, self._notes
-        )
+        kind = transports.choose(self._device_type, len(row))
+        wire = cast(ProcessGroup, _Wire(row.index(self.rank), len(row), self._notes.meter))
+        return _DenseGroup(kind(*[wire] * kind.connections), self._notes.collective)
 
     def vote(
-        self, call: str, *values: int, error: Exception | None = None, timeout: float | None = None
-    ) -> tuple[list[int], list[int]]:
+        self, call: str, *, error: Exception | None = None, timeout: float | None = None, **values: int
+    ) -> dict[str, Extremes]:
         if error is not None:
             raise error
         self._notes.events["vote",] += not self.alone
-        return list(values), list(values)
+        return {name: Extremes(value, value) for name, value in values.items()}
 
 
 class _Wire:
@@ -73,20 +71,11 @@ class _Wire:
         return self
 
 
-class _DryGroup(Group):
-    def __init__(self, wire: _Wire, backend: str, notes: Notes) -> None:
-        super().__init__(wire, backend)
-        self._notes = notes
-
+class _DenseGroup(Group):
     def all_reduce_rows(self, matrix: Tensor) -> Wait:
         """Which rows hold something depends on the data, so this is the case in which all do."""
         self.all_gather(matrix.new_empty(self.size, dtype=torch.int64))()
         return self.all_reduce(matrix)
-
-    def _count(self, collective: str, tensor: Tensor, sent: int | None = None) -> None:
-        sent = ring_bytes(collective, tensor.nbytes, self.size) if sent is None else sent
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        self._notes.events["collective", collective, self.size, dtype, tensor.nbytes, sent] += 1
 
 
 @dataclass(frozen=True)
@@ -130,16 +119,10 @@ class _DrySlab(Slab):
         return self.read(part, src)
 
 
-def place_of(plan: Plan, spec: SlabSpec) -> str:
-    if isinstance(spec.memory, Disk):
-        return "disk"
-    return "device" if spec.memory is None or plan.device_type == "cpu" else "host"
-
-
 def dry_slabs(plan: Plan, meter: Meter) -> dict[SlabKey, Slab]:
     """The meter is not to count these, as their sizes are in the plan."""
     in_ram = ("device" if plan.device_type == "cpu" else "host") if plan.offloads else None
-    places = {key: place_of(plan, spec) for key, spec in plan.slabs.items()}
+    places = {key: plan.tier(spec) for key, spec in plan.slabs.items()}
     # The slabs in RAM share one mapping, whose pages are never touched and so never exist.
     pages = aligned_empty(max([8, *(plan.slabs[key].nbytes for key in places if places[key] == in_ram)]))
     slabs: dict[SlabKey, Slab] = {}

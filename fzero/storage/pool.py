@@ -29,7 +29,7 @@ class Pool:
         self.keeps = device.type == "cpu"
         self.lent_bytes = self.peak_bytes = 0
         self._free: list[Tensor] = []
-        self._lent: dict[int, tuple[Tensor, Tensor]] = {}
+        self._lent: dict[int, tuple[Tensor, Tensor]] = {}  # by id: each buffer, and the bytes behind it
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
         nbytes = numel * dtype.itemsize
@@ -41,13 +41,17 @@ class Pool:
         self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
         return buffer
 
+    def owns(self, buffer: Tensor) -> bool:
+        return id(buffer) in self._lent
+
     def give(self, *buffers: Tensor) -> None:
         """Takes buffers back once nothing reads or writes them. Other tensors are passed over."""
         for buffer in buffers:
-            if loan := self._lent.pop(id(buffer), None):
+            if self.owns(buffer):
+                _, raw = self._lent.pop(id(buffer))
                 self.lent_bytes -= buffer.nbytes
-                if self.keeps and len(loan[1]):
-                    self._free.append(loan[1])
+                if self.keeps and len(raw):
+                    self._free.append(raw)
 
     def clear(self) -> None:
         """Frees what is kept, and forgets what is on loan."""

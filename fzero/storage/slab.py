@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from fzero.storage.device import HOST, copy_aside, copy_threads, is_accelerator,
 from fzero.storage.pool import allocate
 from fzero.storage.swap import PAGE_BYTES, SwapFile
 
-Wait = Callable[[], Any]
+Wait = Callable[[], object]  # returns once a transfer is over
 Key = TypeVar("Key", bound=Hashable)
 CHUNK = 1 << 22  # elements that a copy into a slab holds at once
 
@@ -29,6 +29,10 @@ class SlabSpec:
     @property
     def nbytes(self) -> int:
         return len(self.span) * self.dtype.itemsize
+
+
+def no_wait() -> None:
+    """The `Wait` of a transfer that is already over."""
 
 
 class Slab:
@@ -95,7 +99,7 @@ class RamSlab(Slab):
     def _copy(self, dst: Tensor, src: Tensor) -> Wait:
         if is_accelerator(dst.device) == is_accelerator(src.device):
             dst.copy_(src)
-            return lambda: None
+            return no_wait
         # Queued kernels may still write the device's tensor, or use its memory from an earlier life.
         queued = record_event(src.device if dst.is_cpu else dst.device)
         copied = copy_aside(dst, src, queued, *self._last)

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from itertools import cycle, islice
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -14,82 +15,82 @@ from fzero.storage.slab import Slab, Wait
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     slab: Slab
     reads: bool
     writes: bool
 
 
+@dataclass
+class _Buffer:
+    memory: Tensor
+    transfers: list[Wait] = field(default_factory=list)  # that are still using it
+
+    def drain(self) -> None:
+        while self.transfers:
+            self.transfers.pop()()
+
+
+def tile_numel(buffer_bytes: int, bytes_per_element: int) -> int:
+    return buffer_bytes // bytes_per_element // PAGE_NUMEL * PAGE_NUMEL
+
+
 def stream(
-    jobs: Iterable[tuple[T, range, Mapping[str, Access]]], buffers: Sequence[Tensor]
+    jobs: Iterable[tuple[T, range, Mapping[str, Access]]], memories: Sequence[Tensor]
 ) -> Iterator[tuple[T, range, dict[str, Tensor]]]:
-    """Cuts each job's range into tiles, and yields each tile's tensors on the device of `buffers`.
+    """Cuts each job's range into tiles, and yields each tile's tensors on the device of `memories`.
 
     What was to be written goes back when the caller asks for the next tile. Slabs that already lie on that
-    device are lent as views. A buffer must hold a page of elements of every slab in a job.
+    device are lent as views. Each of `memories` must hold a page of elements of every slab in a job.
     """
-    device = buffers[0].device
-    tiles = _tiles(jobs, len(buffers[0]))
-    free: deque[tuple[Tensor, list[Wait]]] = deque((buffer, []) for buffer in buffers)
-    loading: deque[tuple[T, range, Mapping[str, Access], dict[str, Tensor], Tensor, list[Wait]]] = deque()
+    buffers = [_Buffer(memory) for memory in memories]
+    tiles = (_Tile(*tile, buffer) for tile, buffer in zip(_cut(jobs, len(memories[0])), cycle(buffers)))
+    loading: deque[_Tile[T]] = deque()
     try:
         while True:
             # One buffer is left to the tile that is being written.
-            while len(loading) < max(1, len(buffers) - 1) and (tile := next(tiles, None)):
-                _drain(free[0][1])
-                buffer, waits = free.popleft()
-                tensors: dict[str, Tensor] = {}
-                loading.append((*tile, tensors, buffer, waits))
-                _load(tile[1], tile[2], buffer, tensors, waits)
+            loading.extend(islice(tiles, max(1, len(buffers) - 1) - len(loading)))
             if not loading:
                 break
-            job, part, accesses, tensors, buffer, waits = loading[0]
-            _drain(waits)
-            yield job, part, tensors
-            for name, access in accesses.items():
-                if access.writes and access.slab.view(part, device) is None:
-                    waits.append(access.slab.write(part, tensors[name]))
-            free.append(loading.popleft()[-2:])
-        for _, waits in free:
-            _drain(waits)
+            tile = loading.popleft()
+            tile.buffer.drain()
+            yield tile.job, tile.part, tile.tensors
+            tile.write_back()
+        for buffer in buffers:
+            buffer.drain()
     finally:
         # After an error, no transfer may go on using the buffers.
-        for waits in [each[1] for each in free] + [each[5] for each in loading]:
-            for wait in waits:
-                with suppress(Exception):
-                    wait()
+        for wait in (wait for buffer in buffers for wait in buffer.transfers):
+            with suppress(Exception):
+                wait()
 
 
-def _tiles(
+def _cut(
     jobs: Iterable[tuple[T, range, Mapping[str, Access]]], nbytes: int
 ) -> Iterator[tuple[T, range, Mapping[str, Access]]]:
     for job, span, accesses in jobs:
-        size = (
-            nbytes
-            // sum(access.slab.dtype.itemsize for access in accesses.values())
-            // PAGE_NUMEL
-            * PAGE_NUMEL
-        )
+        size = tile_numel(nbytes, sum(access.slab.dtype.itemsize for access in accesses.values()))
         for start in range(span.start, span.stop, size):
             yield job, range(start, min(start + size, span.stop)), accesses
 
 
-def _load(
-    part: range, accesses: Mapping[str, Access], buffer: Tensor, tensors: dict[str, Tensor], waits: list[Wait]
-) -> None:
-    offset = 0
-    for name, access in accesses.items():
-        tensor = access.slab.view(part, buffer.device)
-        if tensor is None:
-            nbytes = len(part) * access.slab.dtype.itemsize
-            tensor = buffer[offset : offset + nbytes].view(access.slab.dtype)
-            offset += nbytes
-            if access.reads:
-                waits.append(access.slab.read(part, tensor))
-        tensors[name] = tensor
+class _Tile(Generic[T]):
+    """Making one starts its reads."""
 
+    def __init__(self, job: T, part: range, accesses: Mapping[str, Access], buffer: _Buffer) -> None:
+        self.job, self.part, self.buffer, self._accesses = job, part, buffer, accesses
+        self.tensors: dict[str, Tensor] = {}
+        buffer.drain()
+        free = buffer.memory
+        for name, (slab, reads, _) in accesses.items():
+            if (tensor := slab.view(part, free.device)) is None:
+                nbytes = len(part) * slab.dtype.itemsize
+                tensor, free = free[:nbytes].view(slab.dtype), free[nbytes:]
+                if reads:
+                    buffer.transfers.append(slab.read(part, tensor))
+            self.tensors[name] = tensor
 
-def _drain(waits: list[Wait]) -> None:
-    while waits:
-        waits.pop()()
+    def write_back(self) -> None:
+        for name, (slab, _, writes) in self._accesses.items():
+            if writes and slab.view(self.part, self.buffer.memory.device) is None:
+                self.buffer.transfers.append(slab.write(self.part, self.tensors[name]))

@@ -10,6 +10,7 @@ from torch import Tensor
 
 import fzero_kernels as kernels
 from fzero.errors import FzeroError, check_number
+from fzero.storage.device import upload, widest_dtype
 from fzero.transforms.precision import check_dtype
 from fzero.transforms.recipe import Rule, Transform
 
@@ -27,7 +28,7 @@ def value_at(scalar: Scalar, count: Tensor) -> Any:
         return float(value)
     if not isinstance(value, Tensor) or value.numel() != 1:
         raise FzeroError(f"the schedule {scalar!r} must return one number, not {value!r}")
-    return value.detach().reshape(()).to(count.device, torch.float64, non_blocking=True)
+    return upload(value.detach().reshape(()), count.device, widest_dtype(count.device))
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Moments(Optimizer):
         betas = tuple(value_at(beta, count) for beta in self.betas)
         hyper: dict[str, Any] = super().hyper(count) | {"betas": betas, "eps": self.eps}
         if self.bias_correction == "lr":
-            step = hyper["step"].double()
+            step = hyper["step"].to(widest_dtype(count.device))
             hyper["lr"] = hyper["lr"] * (1 - betas[1] ** step).sqrt() / (1 - betas[0] ** step)
         return hyper | {"bias_correction": self.bias_correction is True}
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError, check_count, check_number
+from fzero.storage.device import widest_dtype
 
 __all__ = [
     "cosine",
@@ -53,7 +54,8 @@ class _Schedule:
             object.__setattr__(self, name, value)
 
     def __call__(self, count: Tensor | int) -> Tensor:
-        return self._at(torch.as_tensor(count).double())
+        count = torch.as_tensor(count)
+        return self._at(count.to(widest_dtype(count.device)))
 
     def _at(self, n: Tensor) -> Tensor:
         raise NotImplementedError

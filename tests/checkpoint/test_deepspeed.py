@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import fzero as fz
 from fzero.cli import main
-from fzero.executor.state import store_of
+from fzero.state.train_state import store_of
 from tests.checkpoint.deepspeed_run import ADAM, DECAY, SAVED, STEPS, Net, batch
 from tests.checkpoint.runs import failure, flip, fresh
 from tests.reference import assert_same_bits
@@ -90,7 +90,11 @@ def test_the_installed_deepspeed_writes_what_is_read(ranks, tmp_path, world):
 
 def test_the_dynamic_loss_scale_carries_over():
     state = fz.load(DATA / "2-scaled", fresh(chain(fz.mixed_precision(torch.float16)), Net()))
-    assert [store_of(state).counters[name].item() for name in ("loss_scale", "grace", "clean")] == [256, 1, 2]
+    assert [getattr(store_of(state).counters, name).item() for name in ("loss_scale", "grace", "clean")] == [
+        256,
+        1,
+        2,
+    ]
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -17,7 +17,7 @@ import torch
 import fzero as fz
 from fzero.checkpoint import directory, files, manifest, saving
 from fzero.comm.collectives import traffic
-from fzero.comm.team import Team
+from fzero.comm.control import ControlGroup
 from tests import reference
 from tests.checkpoint.runs import advance, barrier, chain, failure, flip, fresh, trained, views
 from tests.reference import assert_same_bits, snapshot
@@ -84,7 +84,7 @@ def save_alone_by_default(root):
         with mock.patch.dict(os.environ, FZERO_TIMEOUT="0.4"):
             message = failure(fz.save, root, state)
     barrier()
-    return message if fz.rank() == 0 else Team().vote("save")
+    return message if fz.rank() == 0 else ControlGroup().vote("save")
 
 
 def test_a_lone_save_says_why_before_the_job_times_out(ranks, tmp_path):
@@ -348,7 +348,7 @@ def test_paths_that_are_no_directories_are_refused(tmp_path):
 def test_a_donated_state_survives_a_lack_of_memory_for_its_successor(tmp_path):
     like = fz.init(chain(), {"w": torch.ones(2), "f": fz.Frozen(torch.ones(2))})
     fz.save(tmp_path, like)
-    with mock.patch("fzero.executor.store.create", side_effect=fz.FzeroError("no room")):
+    with mock.patch("fzero.state.store.create", side_effect=fz.FzeroError("no room")):
         assert "no room" in failure(fz.load, tmp_path, like, donate=True)
     assert like.params["w"].tolist() == [1, 1]
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import fzero as fz
 from tests import reference as ref
-from tests.executor.test_optimizers import lamb_reference
+from tests.update.test_optimizers import lamb_reference
 
 STEPS, SAMPLES = 3, 6  # of a leg, and of a step
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import fzero as fz
 from fzero.checkpoint import files
-from fzero.executor.state import store_of
+from fzero.state.train_state import store_of
 from tests import reference
 from tests.checkpoint.runs import advance, barrier, chain, failure, fresh, trained, views
 from tests.reference import assert_same_bits, snapshot
@@ -27,7 +27,7 @@ def broken_and_unbroken(root, tx, make_model, loss_fn, batch_of, **options):
         return state, skipped
 
     def everything(state):
-        counters = {name: value.item() for name, value in store_of(state).counters.items()}
+        counters = {name: value.item() for name, value in store_of(state).counters._asdict().items()}
         return snapshot(state), counters, state.calls
 
     halfway, skipped = run(fz.init(tx, params, seed=3, device="cpu"), range(5))

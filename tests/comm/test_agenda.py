@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import fzero as fz
 from fzero.comm.agenda import Agenda, Task, merge, one_pass
 from fzero.comm.collectives import traffic
-from fzero.comm.team import Team
+from fzero.comm.control import ControlGroup
 
 
 @given(st.lists(st.lists(st.integers(0, 5), max_size=12), max_size=4))
@@ -43,7 +43,7 @@ class Recorder:
 
     def round(self, needs, repeats=False):
         """Returns the number of votes."""
-        agenda, votes = Agenda(Team(), "step"), traffic.votes
+        agenda, votes = Agenda(ControlGroup(), "step"), traffic.votes
         agenda.budget = self.budget
         for code in range(6):
             agenda.add(Task(lambda code=code: self.start(code), self.drop, nbytes=1 - code % 2))

@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fzero as fz
-from fzero.executor.batch import split
 from fzero.extras import Loader
+from fzero.grads.batch import split
 from tests.extras.models import loss_fn, make_params, make_rows, sgd_step, sharded
 
 

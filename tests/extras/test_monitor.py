@@ -15,8 +15,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fzero as fz
-from fzero.executor import phases
 from fzero.extras import Monitor, breakdown
+from fzero.grads import phases
 
 TX = fz.sgd(0.25)
 

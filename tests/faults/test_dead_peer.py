@@ -8,7 +8,7 @@ import traceback
 import pytest
 import torch
 
-from fzero.comm.groups import _leave
+from fzero.comm.job import _leave
 from tests.faults import job
 from tests.faults.support import free_port, trace
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.comm import groups
+from fzero.comm import job
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def warnings_under(monkeypatch):
             monkeypatch.delenv(name, raising=False)
         for name, value in environment.items():
             monkeypatch.setenv(name, value)
-        groups._warn_of_lone_copies.cache_clear()  # as in a new process
+        job._warn_of_lone_copies.cache_clear()  # as in a new process
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):

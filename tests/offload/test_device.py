@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.executor.state import store_of
+from fzero.state.train_state import store_of
 from fzero.storage import slab as slabs
 from fzero.storage.slab import HOST, SlabSpec, create
 from tests import reference as ref

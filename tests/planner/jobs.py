@@ -7,7 +7,7 @@ from torch import nn
 
 import fzero as fz
 from fzero.comm.collectives import traffic
-from fzero.executor.state import store_of
+from fzero.state.train_state import store_of
 from tests import reference as ref
 
 

@@ -1,0 +1,74 @@
+"""Every use of torch's private API. When a new torch changes one, tests/test_torch.py names it."""
+
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload as Operator
+from torch._utils import _flatten_dense_tensors as concatenate
+from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
+
+__all__ = ["NormBase", "Operator", "TorchDispatchMode", "concatenate", "is_in_torch_dispatch_mode"]
+
+_C: Any = torch._C  # its stubs leave most of these out
+shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
+times_written: Callable[[Tensor], int] = attrgetter("_version")
+copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
+make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
+no_torch_function, without_torch_function = _C._disabled_torch_function_impl, _C.DisableTorchFunctionSubclass
+forbid_data_ptr: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
+
+# A module's own tables, in which a write takes effect. Dtypes and names are not checked.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
+PARAMETERS = "_parameters"  # the first of those, in `vars(module)`
+
+
+def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
+    hidden = torch._disable_dynamo(function)
+    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+
+
+@cache
+def written_arguments(operator: Operator) -> dict[int, str]:
+    """The names of the arguments that an operator writes to, by position."""
+    arguments = enumerate(operator._schema.arguments)
+    return {index: each.name for index, each in arguments if each.alias_info and each.alias_info.is_write}
+
+
+def can_hook_saved_tensors() -> bool:
+    """False under torch.func, which allows no such hooks, and where others are already in place."""
+    hooks = _C._autograd
+    return hooks._saved_tensors_hooks_is_enabled() and not hooks._top_saved_tensors_default_hooks(False)
+
+
+def is_compiled_function(value: object) -> bool:
+    return type(value) is type(untraced) and hasattr(value, "_torchdynamo_orig_callable")
+
+
+def compiled_inner(value: object) -> nn.Module | None:
+    """The module inside `value`, if that is the wrapper which torch.compile puts around a module."""
+    state = getattr(value, "__dict__", {})
+    return state["_modules"]["_orig_mod"] if "dynamo_ctx" in state else None
+
+
+def compile_like(wrapper: Any, inner: nn.Module) -> nn.Module:
+    return type(wrapper)(inner, wrapper.dynamo_ctx)
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Has a call of `module` run `wrapper(module, call, ...)`, outside its hooks and `module.compile()`."""
+    call = module._compiled_call_impl or module._call_impl
+    vars(module)["_compiled_call_impl"] = partial(wrapper, module, call)
+
+
+def refresh_rnn(rnn: nn.RNNBase) -> None:
+    """Has an RNN list its weights again, after they were swapped."""
+    rnn._update_flat_weights()

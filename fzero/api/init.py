@@ -1,0 +1,96 @@
+"""Makes the first state: checks that the ranks agree, lays out the memory, and fills it."""
+
+import os
+import zlib
+from typing import Any
+
+import torch
+
+from fzero.comm.control import ControlGroup
+from fzero.comm.job import choose_device
+from fzero.errors import FzeroError, check_count
+from fzero.layout.tree import Tree, describe
+from fzero.lowering.plan import Plan
+from fzero.state.sources import Initializer, Sources
+from fzero.state.store import History, Store
+from fzero.state.topology import Topology
+from fzero.state.train_state import TrainState
+from fzero.state.weights import Weights
+from fzero.transforms.recipe import Recipe, Transform, recipe_of
+from fzero.update.user_rules import initialize_rules
+
+
+def init(
+    tx: Transform,
+    params: Any,
+    *,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    donate: bool = False,
+    weights: str | os.PathLike[str] | None = None,
+    strict: bool = True,
+    initializer: Initializer | None = None,
+) -> TrainState:
+    """Makes a state from a pytree of tensors. All ranks call it, and rank 0's values and seed win.
+
+    Args:
+        tx: the chain. One without an optimizer gives a state for inference.
+        params: the pytree. Leaves on the meta device get their values one at a time, so the whole model
+            never exists on a rank; those values do not depend on the world size.
+        seed: of dropout in steps, and of initialisers.
+        device: by default this rank's GPU, if there is one.
+        donate: frees each input tensor once it is copied. A module's parameters become empty.
+        weights: a safetensors file, index or directory. Each rank reads only its share.
+        strict: whether `weights` must hold every leaf. If not, the others keep or make their values.
+        initializer: `initializer(path, tensor)` fills a meta leaf's stand-in, in place. By default a
+            module's own `reset_parameters` and `_init_weights` do.
+
+    >>> with torch.device("meta"):
+    ...     params, apply = fz.from_module(torch.nn.LayerNorm(2))
+    >>> fz.init(fz.adam(1e-3), params).params
+    {'weight': tensor([1., 1.]), 'bias': tensor([0., 0.])}
+    """
+    control = ControlGroup()
+    with control.together("init"):
+        recipe, (tree, tensors) = recipe_of(tx), describe(params)
+        seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
+    _compare(control, _facts(recipe, tree, chosen, weights is not None))
+    paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
+    with control.together("init"):
+        plan = Plan(recipe, tree.in_order(paths), control.rank, control.size, chosen.type)
+        sources = Sources(tensors, metas, seed, None if weights is None else Weights(weights), initializer)
+        sources.check(plan.tree.leaves, strict)
+    topology = Topology(plan, control, chosen)
+    with control.together("init"):
+        store = Store(topology, History(seed))
+    with torch.no_grad():
+        if chosen.type != "meta":  # a dry run has no values
+            for unit in plan.units:
+                given = sources.broadcast(store, unit)
+                with control.together("init"):
+                    sources.fill(store, unit, given)
+                if donate:
+                    for tensor in (tensors[segment.leaf.path] for segment in unit.segments):
+                        tensor.data = tensor.new_empty(0)
+        store.gather_weights()
+        initialize_rules(store)
+    return TrainState(store)
+
+
+def _facts(recipe: Recipe, tree: Tree, device: torch.device, loads: bool) -> dict[str, str]:
+    facts = {f"leaf {leaf.path!r}": f"{leaf.kind} {leaf.dtype} {leaf.shape}" for leaf in tree.leaves}
+    facts |= {f"the ties of {leaf.path!r}": str(leaf.aliases) for leaf in tree.leaves if leaf.aliases}
+    facts |= {f"transform {number}": line for number, line in enumerate(recipe.lines())}
+    return facts | {"the device": device.type, "weights=": "given" if loads else "not given"}
+
+
+def _compare(control: ControlGroup, facts: dict[str, str]) -> None:
+    """Raises on all ranks, with the first fact in which one differs from rank 0."""
+    if not control.vote("init", facts=zlib.crc32(repr(sorted(facts.items())).encode()))["facts"].agreed:
+        first = control.first(facts)
+        with control.together("init"):
+            if name := next((name for name in first | facts if first.get(name) != facts.get(name)), None):
+                raise FzeroError(
+                    f"the ranks differ in {name}: rank 0 has {first.get(name)}, and rank {control.rank} has "
+                    f"{facts.get(name)}. All must pass init the same chain and the same tree"
+                )

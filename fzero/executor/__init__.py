@@ -1,1 +1,0 @@
-"""The one engine that runs every chain under every spec."""

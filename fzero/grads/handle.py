@@ -1,0 +1,72 @@
+"""What backward hands to the update."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero.comm.agenda import Rounds
+from fzero.errors import FzeroError
+from fzero.grads.norms import SumOfSquares, no_squares
+from fzero.params.buffers import Flats
+from fzero.state.redistribute import as_share
+from fzero.state.store import Store
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """All that the loss gave for one state, besides gradients. It is the same on every rank."""
+
+    loss: Tensor
+    count: Tensor
+    aux: Any
+    loss_scale: Tensor
+    buffers: Flats  # their new values
+    rounds: Rounds
+
+
+@dataclass(frozen=True)
+class GradHandle:
+    """One state's summed gradients and their norm. They lie in its grad slabs, until its next backward."""
+
+    store: Store
+    factor: Tensor  # turns the slabs into the mean gradient: it undoes the loss scale and the counts
+    squares: Tensor  # of the slabs, for each trained leaf, summed over all ranks
+    outcome: Outcome
+
+    @property
+    def norm(self) -> Tensor:
+        return self.squares.sum().sqrt() * self.factor
+
+    def squares_of(self, paths: Iterable[str]) -> Tensor:
+        return self.squares[self.store.topology.leaf_indices(paths, self.store.device)].sum()
+
+    def share(self, path: str) -> Tensor:
+        """This rank's flat share of a leaf's mean gradient, in new memory on the device."""
+        unit, segment = self.store.plan.locations[path]
+        flat = self.store.grad(unit).get(segment.within(unit.owned))
+        return flat.to(self.store.device, unit.policy.work_dtype) * self.factor
+
+
+def write_gradients(store: Store, grads: object, outcome: Outcome | None) -> GradHandle:
+    """A handle on a caller's mean gradients. Its squares have yet to be summed over the ranks."""
+    plan, scale, squares = store.plan, store.counters.loss_scale, no_squares(store.topology)
+    if not isinstance(grads, Mapping) or grads.keys() != plan.leaf_index.keys():
+        wrong = sorted(map(str, plan.leaf_index.keys() ^ (grads if isinstance(grads, Mapping) else ())))
+        raise FzeroError(
+            f"grads must be a dict with exactly the paths of the trained leaves; look at {wrong[:5]}"
+        )
+    one = torch.ones_like(scale)
+    # In fp16 slabs, small gradients survive only if they are scaled again.
+    gain = scale if any(unit.policy.grad_dtype == torch.float16 for unit in plan.trained) else one
+    for path in plan.leaf_index:
+        unit, segment = plan.locations[path]
+        share = as_share(store.tensors[path, "param"], grads[path], f"grads[{path!r}]")
+        share = (share.to(store.device, unit.policy.work_dtype) * gain).to(unit.policy.grad_dtype)
+        store.grad(unit).put(segment.within(unit.owned), share)
+        SumOfSquares(store.topology, {path: share}).into(squares)
+    outcome = outcome or Outcome(one * math.nan, one, None, scale, {}, store.history.rounds)
+    return GradHandle(store, 1 / gain, squares, outcome)

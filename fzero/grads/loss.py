@@ -1,0 +1,133 @@
+"""What a loss function returns, and its running sums over microbatches."""
+
+import math
+import numbers
+import zlib
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import optree
+import torch
+from torch import Tensor
+
+from fzero.comm.control import ControlGroup
+from fzero.errors import FzeroError
+from fzero.storage.device import upload, widest_dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Loss:
+    """A sum and the number of its terms. A step minimises Σtotal / Σcount over microbatches and ranks.
+
+    `aux` is a pytree of tensors or numbers; `metrics.aux` is its mean, weighted by `count`. A count of 0
+    contributes nothing, even if the total is NaN.
+
+    >>> def loss_fn(params, batch):
+    ...     errors = params["w"] - batch[batch > 0]
+    ...     return fz.Loss(errors.square().sum(), len(errors), aux={"mean_error": errors.mean()})
+    >>> tx = fz.sgd(0.1)
+    >>> state = fz.init(tx, {"w": torch.zeros(())})
+    >>> state, metrics = fz.make_step(tx, loss_fn)(state, torch.tensor([0.0, 1.0, 3.0]))
+    >>> float(metrics.loss), float(metrics.aux["mean_error"])
+    (5.0, -2.0)
+    """
+
+    total: Any
+    count: Any = 1
+    aux: Any = None
+
+
+def _one_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1 and not value.is_complex()
+    return isinstance(value, numbers.Real)
+
+
+def _show(value: object) -> str:
+    return (
+        f"a tensor of shape {tuple(value.shape)}"
+        if isinstance(value, Tensor)
+        else f"a {type(value).__name__}"
+    )
+
+
+def read_loss(result: Any, device: torch.device) -> Loss:
+    """A loss whose total is a 0-d tensor. Its count is a float, unless reading it would wait for a device."""
+    loss = result if isinstance(result, Loss) else Loss(result)
+    if not _one_number(loss.total):
+        raise FzeroError(
+            f"the loss is {_show(loss.total)}, but must be one number; return its mean, "
+            "or fz.Loss(total, count, aux=...)"
+        )
+    if not _one_number(loss.count):
+        raise FzeroError(f"Loss: count is {_show(loss.count)}, but must be one number; sum it")
+    count = loss.count.detach() if isinstance(loss.count, Tensor) else loss.count
+    if isinstance(count, Tensor) and not count.is_cpu:
+        count = _on(device, count).reshape(())
+    elif not 0 <= (count := float(count)) < math.inf:
+        raise FzeroError(f"Loss: count must be finite and at least 0, not {count}")
+    total = loss.total.reshape(()) if isinstance(loss.total, Tensor) else _on(device, loss.total)
+    return Loss(total, count, loss.aux)
+
+
+def _on(device: torch.device, value: Tensor | float) -> Tensor:
+    if isinstance(value, Tensor):
+        return upload(value.detach(), device, widest_dtype(device))
+    return torch.full((), value, dtype=widest_dtype(device), device=device)
+
+
+class _AuxForm(NamedTuple):
+    treespec: optree.PyTreeSpec
+    shapes: list[tuple[int, ...]]
+
+
+class LossSums:
+    """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device."""
+
+    TOTAL, COUNT, AUX = 0, 1, 2  # where each starts in the vector
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._vector: Tensor | None = None
+        self._form: _AuxForm | None = None
+
+    def add(self, loss: Loss) -> None:
+        leaves, treespec = optree.tree_flatten(loss.aux)
+        for leaf in leaves:
+            if not isinstance(leaf, Tensor | numbers.Real):
+                raise FzeroError(
+                    f"Loss: aux holds {_show(leaf)}, which cannot be averaged; use tensors or numbers"
+                )
+        total, count, *aux = (_on(self._device, value) for value in (loss.total, loss.count, *leaves))
+        self._expect(_AuxForm(treespec, [tuple(value.shape) for value in aux]))
+        terms = torch.cat([x.reshape(-1) for x in (total, count, *(value * count for value in aux))])
+        terms = torch.where(count > 0, terms, 0.0)
+        self._vector = terms if self._vector is None else self._vector + terms
+
+    def _expect(self, form: _AuxForm | None) -> None:
+        if self._form and form and self._form != form:
+            both = f"{tuple(self._form)} and {tuple(form)}"
+            raise FzeroError(f"Loss: aux must have one structure in all microbatches and ranks, not {both}")
+        self._form = self._form or form
+
+    def agree_on_aux(self, control: ControlGroup) -> None:
+        """All ranks call it when their digests differ. One that had no batch learns the form of aux here."""
+        for form in control.exchange(self._form):
+            self._expect(form)
+
+    @property
+    def digest(self) -> int:
+        return zlib.crc32(repr(self._form).encode())
+
+    @property
+    def vector(self) -> Tensor:
+        size = self.AUX + (sum(map(math.prod, self._form.shapes)) if self._form else 0)
+        return _on(self._device, 0).repeat(size) if self._vector is None else self._vector
+
+    def means(self, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
+        """The loss and aux that the sum of all ranks' vectors gives; zeros if they counted nothing."""
+        means = torch.where(sums[self.COUNT] > 0, sums / sums[self.COUNT], 0.0).to(dtype)
+        if self._form is None:
+            return means[self.TOTAL], None
+        parts = means[self.AUX :].split([math.prod(shape) for shape in self._form.shapes])
+        return means[self.TOTAL], self._form.treespec.unflatten(map(Tensor.view, parts, self._form.shapes))

@@ -1,0 +1,103 @@
+"""Sums buckets over the ranks, as each unit's `Reduction` says, and passes the sums to a sink."""
+
+from collections import deque
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from fzero.comm.agenda import Agenda, Task
+from fzero.grads.buckets import Buckets
+from fzero.grads.norms import no_squares
+from fzero.grads.sinks import DeviceSink, GradOffloader
+from fzero.layout.spec import Sharded
+from fzero.layout.units import Unit, cut
+from fzero.params.state_view import StateView
+from fzero.storage.slab import Wait
+
+_IN_FLIGHT = 2  # reductions that may hold borrowed memory. With fewer, ranks stall on each other
+
+
+class _InFlight(NamedTuple):
+    unit: Unit
+    wait: Wait
+    total: Tensor  # this rank's part of the sum, once `wait` has returned
+    buffer: Tensor  # the bucket, and the transport's scratch: both go back to the pool afterwards
+    scratch: Tensor
+    add: bool  # the slab already holds an earlier sum
+
+
+class Reducer:
+    """Fills one state's grad slabs, for one step. Each unit's reduction is a task on the agenda."""
+
+    def __init__(self, view: StateView, agenda: Agenda) -> None:
+        self._store, self._plan, self._pool = view.store, view.store.plan, view.store.grad_pool
+        self._squares = no_squares(view.store.topology)
+        self._on_device, self._offloader = (
+            DeviceSink(view.store),
+            GradOffloader(view.store, agenda, self._squares),
+        )
+        self._in_flight: deque[_InFlight] = deque()
+        codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in self._plan.trained}
+        self.buckets = Buckets(view, agenda, codes)
+
+    def finish(self) -> Tensor:
+        """Leaves the sum over all ranks in the slabs, and returns this rank's squares. All ranks call it."""
+        self._wait()
+        for unit in self._plan.trained:
+            sink, replicas = self._sink(unit), self._store.topology.replicas(unit)
+            if unit not in self.buckets.sent:
+                sink.clear(unit)
+            elif isinstance(unit.master_placement, Sharded) and not replicas.alone:
+                total = sink.read(unit)
+                self._launch(_InFlight(unit, replicas.all_reduce(total), total, total, total[:0], add=False))
+        self._wait()
+        return self._on_device.measure(self._squares)
+
+    def close(self) -> None:
+        self.buckets.close()
+        self._wait()
+        if self._pool.lent_bytes:  # the step failed
+            self._pool.clear()
+
+    def _sink(self, unit: Unit) -> DeviceSink | GradOffloader:
+        return self._offloader if self._plan.reductions[unit].offloaded else self._on_device
+
+    def _start(self, unit: Unit) -> None:
+        how, topology, add = self._plan.reductions[unit], self._store.topology, unit in self.buckets.sent
+        group = topology.shards(unit) if isinstance(unit.master_placement, Sharded) else topology.data
+        flat = self.buckets.pop(unit)
+        if flat.dtype != how.dtype:
+            flat = self._pool.take(unit.numel, how.dtype).copy_(flat)
+        total, scratch = cut(flat, range(unit.numel), unit.owned), flat[:0]
+        if how.collective == "reduce_scatter":
+            # The first sum can go straight to a slab on the device, unless that slab is the bucket itself.
+            direct = not (add or how.in_place or how.offloaded) and how.dtype == unit.policy.grad_dtype
+            total = self._on_device.read(unit) if direct else total
+            scratch = self._pool.take(group.scratch_size(unit.numel, in_place=not direct), how.dtype)
+            wait = group.reduce_scatter(flat, total if direct else None, scratch)
+        elif how.collective == "all_reduce_rows":
+            wait = group.all_reduce_rows(unit.segments[0].view(flat).flatten(1))
+        else:
+            wait = group.all_reduce(flat)
+        self.buckets.sent.add(unit)
+        self._launch(_InFlight(unit, wait, total, flat, scratch, add))
+        if group.alone or not self._plan.sharding.overlap:
+            self._land(len(self._in_flight))
+
+    def _launch(self, reduction: _InFlight) -> None:
+        self._in_flight.append(reduction)
+        while sum(self._pool.owns(r.buffer) or len(r.scratch) > 0 for r in self._in_flight) > _IN_FLIGHT:
+            self._land(1)
+
+    def _land(self, count: int) -> None:
+        """Waits for the oldest reductions, and stores their sums."""
+        for _ in range(count):
+            reduction = self._in_flight.popleft()
+            reduction.wait()
+            self._pool.give(reduction.scratch)
+            self._sink(reduction.unit).store(reduction.unit, reduction.total, reduction.buffer, reduction.add)
+
+    def _wait(self) -> None:
+        self._land(len(self._in_flight))
+        self._offloader.wait()

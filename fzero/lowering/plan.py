@@ -1,0 +1,144 @@
+"""The plan: all that one rank needs to know to run a chain on a tree, fixed before the first step."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache, cached_property, partial
+from typing import Literal, NamedTuple
+
+import torch
+
+from fzero.errors import FzeroError
+from fzero.layout.mesh import Mesh
+from fzero.layout.spec import Disk, Host, Memory, Placement, Sharded, memory_of
+from fzero.layout.tree import Tree
+from fzero.layout.units import Location, Unit, named_units, pack
+from fzero.lowering.budgets import choose_budgets, unit_capacity
+from fzero.lowering.policies import choose_policies
+from fzero.lowering.rule_state import StateField, lower_rule_calls
+from fzero.lowering.rules import lower_rules
+from fzero.storage.slab import SlabSpec, spend_caches
+from fzero.transforms.precision import Precision
+from fzero.transforms.recipe import Clip, Recipe
+from fzero.transforms.sharding import Sharding
+
+
+class SlabKey(NamedTuple):
+    owner: int | str  # a unit's index, or for the state of a user rule its path
+    kind: Literal["weights", "master", "grad", "slot"]
+    slot: str = ""  # which optimizer state it is, such as "mu"
+
+
+class Reduction(NamedTuple):
+    """How one unit's gradient is summed over ranks."""
+
+    collective: Literal["all_reduce", "reduce_scatter", "all_reduce_rows"]
+    dtype: torch.dtype  # in which it travels
+    # Its slab is whole and on the device. Microbatches then add up there, and only the last one is reduced.
+    in_place: bool
+    offloaded: bool  # its slab is off the device
+
+
+class Plan:
+    """A recipe lowered onto a tree, for one rank. The engine reads placements from it, never a stage number.
+
+    Attributes:
+        locations: each leaf's unit and segment, in the order of the tree.
+        leaf_index: each trained leaf's place in the vectors that hold one number a leaf, such as the squares.
+        slabs: all that a state keeps between steps.
+    """
+
+    def __init__(self, recipe: Recipe, tree: Tree, rank: int, world_size: int, device_type: str) -> None:
+        self.recipe, self.rank, self.world_size, self.device_type = recipe, rank, world_size, device_type
+        self.precision, self.sharding = recipe.get(Precision), recipe.get(Sharding)
+        self.mesh = self.sharding.mesh or Mesh.flat(world_size)
+        self.mesh.check(world_size)
+        trains = not all(isinstance(rule, Clip) for rule in recipe.rules)
+        leaves = tuple(x if trains or x.kind == "buffer" else replace(x, kind="frozen") for x in tree.leaves)
+        trained = [leaf for leaf in leaves if leaf.kind == "trained"]
+        if trains and not trained:
+            raise FzeroError(
+                "the chain has an optimizer, but every leaf is frozen or a buffer; drop one or the other"
+            )
+        self.tree, numel = replace(tree, leaves=leaves), sum(leaf.numel for leaf in leaves)
+        self.rules, self.groups = lower_rules(recipe.rules if trains else (), trained)
+        self.units = pack(
+            leaves,
+            choose_policies(recipe, leaves, self.groups, self.mesh),
+            named_units(self.sharding.units, leaves),
+            cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel)),
+            cache(partial(self.mesh.position, rank)),
+        )
+        self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
+        found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
+        self.locations = {leaf.path: found[leaf.path] for leaf in leaves}
+        self.leaf_index = {leaf.path: index for index, leaf in enumerate(trained)}
+        self.rule_calls = lower_rule_calls(self.rules, self.locations)
+        # Weights are read most often, so they are first in line for a disk's cache.
+        self.slabs = spend_caches(dict(sorted(self._slabs(), key=lambda slab: slab[0].kind != "weights")))
+        self.offloads = any(spec.memory is not None for spec in self.slabs.values())
+        self.reductions = {unit: self._reduction(unit) for unit in self.trained}
+        self.budgets = choose_budgets(self.units, self.sharding)
+        doubles = any(unit.policy.master_dtype == torch.float64 for unit in self.trained)
+        self.report_dtype = torch.float64 if doubles else torch.float32
+
+    @property
+    def rule_state(self) -> list[StateField]:
+        return [field for calls in self.rule_calls.values() for call in calls for field in call.fields]
+
+    @cached_property
+    def agenda_key(self) -> int:
+        """Equal for plans with the same agenda tasks. Checkpoints hold it, so its formula must not change."""
+        units = [(u.numel, u.shards, u.lazy, [s.leaf.path for s in u.segments]) for u in self.units]
+        kinds = [(u.policy.kind, isinstance(u.policy.spec.grads, Sharded)) for u in self.units]
+        return zlib.crc32(repr((self.mesh.shape, units, kinds)).encode())
+
+    @cached_property
+    def digest(self) -> int:
+        """Equal for plans that give each rank the same share of each leaf. It is the same on all ranks."""
+        rows = cache(lambda axis: zlib.crc32(self.mesh.rows(axis).tobytes()))
+        units = [(rows(u.policy.spec.axis), [s.leaf.shape for s in u.segments]) for u in self.units]
+        return zlib.crc32(repr(units).encode(), self.agenda_key)
+
+    def has_master(self, unit: Unit) -> bool:
+        """False if the weights already have the masters' dtype and place, and so are their own masters."""
+        return SlabKey(unit.index, "master") in self.slabs
+
+    def master_key(self, unit: Unit) -> SlabKey:
+        return SlabKey(unit.index, "master" if self.has_master(unit) else "weights")
+
+    def tier(self, slab: SlabSpec) -> Literal["device", "host", "disk"]:
+        if isinstance(slab.memory, Disk):
+            return "disk"
+        return "device" if slab.memory is None or self.device_type == "cpu" else "host"
+
+    def _slabs(self) -> Iterator[tuple[SlabKey, SlabSpec]]:
+        for unit in self.units:
+            policy, spec = unit.policy, unit.policy.spec
+            weights = self._slab(unit, spec.params, policy.dtype)
+            yield SlabKey(unit.index, "weights"), weights
+            if policy.kind == "trained":
+                master = self._slab(unit, spec.optimizer, policy.master_dtype)
+                if master.dtype != weights.dtype or type(master.memory) is not type(weights.memory):
+                    yield SlabKey(unit.index, "master"), master
+                yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype)
+            for slot, dtype in policy.slots:
+                yield SlabKey(unit.index, "slot", slot), self._slab(unit, spec.optimizer, dtype)
+        for field in self.rule_state:
+            slab = SlabSpec(field.span, field.dtype, self._memory(field.memory))
+            yield SlabKey(field.path, "slot", field.slot), slab
+
+    def _slab(self, unit: Unit, placement: Placement, dtype: torch.dtype) -> SlabSpec:
+        return SlabSpec(unit.span(placement), dtype, self._memory(memory_of(placement)))
+
+    def _memory(self, memory: Memory) -> Memory:
+        return None if isinstance(memory, Host) and self.device_type == "cpu" else memory
+
+    def _reduction(self, unit: Unit) -> Reduction:
+        slab, sharded = self.slabs[SlabKey(unit.index, "grad")], isinstance(unit.master_placement, Sharded)
+        return Reduction(
+            "all_reduce_rows" if unit.policy.sparse else "reduce_scatter" if sharded else "all_reduce",
+            self.sharding.comm_dtype or slab.dtype,
+            in_place=self.tier(slab) == "device" and len(slab.span) == unit.numel,
+            offloaded=self.tier(slab) != "device",
+        )

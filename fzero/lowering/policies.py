@@ -1,0 +1,73 @@
+"""Decides each leaf's policy: its placements, its dtypes and the state of its optimizer."""
+
+from collections.abc import Sequence
+
+import torch
+
+from fzero.errors import FzeroError
+from fzero.layout.mesh import Mesh
+from fzero.layout.spec import Replicated, Sharded, ShardSpec, sharded_parts
+from fzero.layout.tree import Leaf, first_matches
+from fzero.layout.units import UnitPolicy
+from fzero.lowering.budgets import replicate_below
+from fzero.lowering.rules import ParamGroup
+from fzero.transforms.precision import Precision
+from fzero.transforms.recipe import Recipe
+from fzero.transforms.sharding import Sharding
+
+
+def choose_policies(
+    recipe: Recipe, leaves: Sequence[Leaf], groups: Sequence[ParamGroup], mesh: Mesh
+) -> dict[str, UnitPolicy]:
+    precision, sharding = recipe.get(Precision), recipe.get(Sharding)
+    optimizers = {path: group.optimizer for group in groups for path in group.paths}
+    kept = first_matches("mixed_precision(keep_fp32=...)", precision.keep_fp32, leaves)
+    overridden = first_matches("ShardSpec(overrides=...)", sharding.spec.overrides, leaves)
+    if sharding.sparse_grads is True:
+        # A tied embedding is also the output layer, whose gradient is dense.
+        sparse = {leaf.path for leaf in leaves if leaf.origin.embedding and not leaf.aliases}
+    else:
+        sparse = set(first_matches("shard_optimizer(sparse_grads=...)", sharding.sparse_grads, leaves))
+    small = replicate_below(leaves) if sharding.replicate_below is None else sharding.replicate_below
+    policies = {}
+    for leaf in leaves:
+        spec = sharding.spec.overrides[overridden[leaf.path]] if leaf.path in overridden else sharding.spec
+        spec = _placements(leaf, spec, mesh, leaf.numel < small and leaf.path not in overridden)
+        dtype, master, grad = _dtypes(leaf, precision, leaf.path in kept or leaf.origin.fp32)
+        slots: tuple[tuple[str, torch.dtype], ...] = ()
+        if optimizer := optimizers.get(leaf.path):
+            state_dtype = optimizer.state_dtype or torch.promote_types(master, torch.float32)
+            slots = tuple((slot, state_dtype) for slot in optimizer.slots)
+        rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
+        policies[leaf.path] = UnitPolicy(leaf.kind, spec, dtype, master, grad, slots, leaf.persistent, rows)
+    return policies
+
+
+def _placements(leaf: Leaf, spec: ShardSpec, mesh: Mesh, small: bool) -> ShardSpec:
+    """The part of `spec` that applies to this leaf."""
+    if spec.axis is not None and spec.axis not in mesh.names:
+        have = f"the mesh has the axes {list(mesh.names)}" if mesh.names else "pass a mesh= with named axes"
+        raise FzeroError(f"the spec of {leaf.path!r} names the axis {spec.axis!r}, which is missing; {have}")
+    if leaf.kind == "buffer":
+        return ShardSpec()
+    if leaf.kind == "trained" and isinstance(spec.optimizer, Replicated) and sharded_parts(spec):
+        raise FzeroError(
+            f"the spec of {leaf.path!r} shards its weights or gradients, so it needs a sharded optimizer too"
+        )
+    if small and isinstance(spec.params, Sharded):
+        spec = ShardSpec(optimizer=spec.optimizer)
+    return (
+        ShardSpec(spec.params)
+        if leaf.kind == "frozen"
+        else ShardSpec(spec.params, spec.grads, spec.optimizer)
+    )
+
+
+def _dtypes(leaf: Leaf, precision: Precision, kept: bool) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
+    """The dtypes of the weight, its master and its gradient."""
+    if precision.dtype is None or leaf.kind == "buffer" or not leaf.dtype.is_floating_point:
+        return leaf.dtype, leaf.dtype, torch.float64 if leaf.dtype == torch.float64 else torch.float32
+    if kept:
+        return torch.float32, torch.float32, torch.float32
+    dtype = precision.master_dtype if precision.autocast else precision.dtype
+    return dtype, precision.master_dtype if leaf.kind == "trained" else dtype, precision.grad_dtype

@@ -1,0 +1,1 @@
+"""`nn.Module`s as pure functions of a dict of tensors."""

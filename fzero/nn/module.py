@@ -1,0 +1,225 @@
+"""Turns an `nn.Module` into a dict of tensors and a pure function."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from fnmatch import fnmatchcase
+from functools import cache, partial
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from fzero._torch import (
+    NormBase,
+    own_buffers,
+    own_parameters,
+    refresh_rnn,
+    unsaved_buffers,
+    untraced,
+    wrap_call,
+)
+from fzero.errors import FzeroError
+from fzero.layout.tree import Buffer, Frozen, Origin, as_patterns, module_key, no_match
+from fzero.nn.initializers import initialize
+from fzero.nn.skeleton import Skeleton, is_compiled
+from fzero.params.context import current_call
+from fzero.params.lazy import Lazy, materialized
+from fzero.params.views import Bindings, BufferSlot, ParamView
+
+
+def from_module(
+    module: nn.Module, *, training: bool | None = None, materialize: str | Iterable[str] = ()
+) -> tuple[dict[str, Any], "Apply"]:
+    """Returns `(params, apply)`. The module is left untouched, and `apply` holds none of its weights.
+
+    `params` has torch's dotted names, a tied weight once. Parameters that need no gradient are `Frozen`, and
+    buffers are `Buffer`s. The module may be on the meta device: `init` then makes or loads the values.
+
+    `apply` runs in training mode in a step, and in eval mode in `evaluate` and on read-only states, unless
+    `training` fixes the mode. Submodules that match `materialize`, compiled ones and RNNs get weights with
+    real memory while they run.
+
+    >>> params, apply = fz.from_module(torch.nn.Linear(3, 2))
+    >>> list(params), apply(params, torch.ones(5, 3)).shape
+    (['weight', 'bias'], torch.Size([5, 2]))
+    """
+    if not isinstance(module, nn.Module):
+        raise FzeroError(
+            f"from_module takes an nn.Module, not a {type(module).__name__}; give a pytree to fz.init"
+        )
+    names: dict[Tensor, list[str]] = defaultdict(list)
+    for prefix, layer in module.named_modules(remove_duplicate=False):
+        for attribute, tensor in (own_parameters(layer) | own_buffers(layer)).items():
+            name = f"{prefix}.{attribute}".lstrip(".")
+            if nn.parameter.is_lazy(tensor):
+                raise FzeroError(f"{name!r} has no shape yet; run the module once before from_module")
+            if tensor is not None:
+                names[tensor].append(name)
+    apply = Apply(module, {first: tensor for tensor, (first, *_) in names.items()}, training, materialize)
+    scratch = cache(lambda: apply._skeleton.copy(list(apply._metas.values()))[0])
+    params: dict[str, Any] = {}
+    for tensor, (name, *aliases) in names.items():
+        prefix, _, attribute = name.rpartition(".")
+        layer = module.get_submodule(prefix)
+        embedding = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+        origin = Origin(name, tuple(aliases), embedding, _is_mixed(layer), partial(initialize, scratch, name))
+        if attribute in own_buffers(layer):
+            params[module_key(tensor, origin)] = Buffer(tensor, attribute not in unsaved_buffers(layer))
+        else:
+            params[module_key(tensor, origin)] = tensor if tensor.requires_grad else Frozen(tensor)
+    return params, apply
+
+
+class Apply:
+    """`apply(params, *args, **kwargs)` is the module's forward. `apply.bind(params)` is a module."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        tensors: dict[str, Tensor],
+        training: bool | None,
+        materialize: str | Iterable[str],
+    ) -> None:
+        # On the meta device, a weight that binding has missed fails loudly.
+        self._metas = {name: _meta(tensor) for name, tensor in tensors.items()}
+        metas = list(self._metas.values())
+        bare = Skeleton(module, list(tensors.values())).copy(metas)[0]
+        modules = dict(bare.named_modules())
+        self._skeleton, self._training, self._modules = Skeleton(bare, metas), training, [*modules.values()]
+        # A part in eval mode within a training model, such as a frozen norm, stays in it by default.
+        self._follow_mode = [each for each in self._modules if each.training or not module.training]
+        # The submodules that need real memory behind their weights.
+        self._blocks = [each for each in self._modules if is_compiled(each) or isinstance(each, nn.RNNBase)]
+        for pattern in as_patterns("from_module(materialize=...)", materialize):
+            if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
+                raise no_match("from_module(materialize=...)", pattern, list(modules))
+            self._blocks += [each for each in matched if each not in self._blocks]
+        innermost = (m for m in self._modules if next(m.children(), None) is None)
+        self._layers = [m for m in innermost if own_parameters(m) and not _is_mixed(m)]
+        self._with_buffers = [each for each in self._modules if own_buffers(each)]
+        # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
+        trial = [weakref.ref(each) for each in self._skeleton.copy(metas)[0].modules()]
+        self._cyclic = bool(self._blocks) or any(each() is not None for each in trial)
+
+    def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        module, dtype = self._binding(params)
+        if dtype is not None:
+            args, kwargs = _cast((args, kwargs), dtype)
+        return module(*args, **kwargs)
+
+    def bind(self, params: Mapping[str, Any], *, training: bool | None = None) -> nn.Module:
+        """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
+        tensors = self._tensors(params)
+        return self._bind(tensors, _bindings(tensors), training)
+
+    @untraced  # or a compiled loss would be compiled again for each step's new tensors
+    def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, torch.dtype | None]:
+        """The bound module and the dtype of its inputs. A call binds once."""
+        tensors = self._tensors(params)
+        if (bindings := _bindings(tensors)) is None:
+            return self._bind(tensors, None, None), None
+        ids = tuple(map(id, tensors))
+        bound_ids, module = bindings.modules.get(self, (None, None))
+        if module is None or bound_ids != ids:
+            module = self._bind(tensors, bindings, None)
+            bindings.modules[self] = (ids, module)
+        return module, bindings.input_dtype
+
+    def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
+        if not isinstance(params, Mapping):
+            raise FzeroError(
+                f"apply takes the params first, not a {type(params).__name__}: apply(params, *inputs)"
+            )
+        try:
+            values = [params[name] for name in self._metas]
+        except KeyError as error:
+            raise FzeroError(
+                f"params lacks {error.args[0]!r}; pass the dict that belongs to this module"
+            ) from None
+        return [value.value if type(value) in (Frozen, Buffer) else value for value in values]
+
+    def _bind(self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None) -> nn.Module:
+        bound, copies = self._skeleton.copy(tensors)
+        forced = self._training if training is None else training
+        mode = bindings.training if bindings and forced is None else forced
+        for each in self._follow_mode if mode and forced is None else self._modules:
+            if mode is not None and each.training != mode:
+                object.__setattr__(copies[id(each)], "training", mode)
+        if bindings and bindings.input_dtype and bindings.input_dtype != torch.float32:
+            # A layer that keeps fp32 weights in a 16-bit model computes in fp32.
+            for layer in (copies[id(each)] for each in self._layers):
+                if all(w is None or w.dtype == torch.float32 for w in own_parameters(layer).values()):
+                    layer.register_forward_pre_hook(_widen)
+                    layer.register_forward_hook(partial(_narrow, bindings.input_dtype))
+        for block in (copies[id(each)] for each in self._blocks):
+            if isinstance(block, nn.RNNBase):  # on a GPU this method would move the weights out of the state
+                vars(block)["flatten_parameters"] = _do_nothing
+            if any(isinstance(weight, Lazy) for weight in block.parameters()):
+                wrap_call(block, _with_memory)
+        if bindings:
+            if self._cyclic:
+                bindings.in_cycles += tensors
+            for table in (own_buffers(copies[id(each)]) for each in self._with_buffers):
+                bindings.buffer_slots += [BufferSlot(table, n, x) for n, x in table.items() if x is not None]
+        return bound
+
+
+def _do_nothing() -> None:
+    pass
+
+
+def _is_mixed(layer: nn.Module) -> bool:
+    """Whether its kernel takes 16-bit inputs, but wants its weights in fp32 like its running statistics."""
+    mean = own_buffers(layer).get("running_mean")
+    return isinstance(layer, NormBase) and mean is not None and mean.dtype == torch.float32
+
+
+def _meta(tensor: Tensor) -> Tensor:
+    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
+
+
+def _bindings(tensors: list[Tensor]) -> Bindings | None:
+    """Those of the state that lent the tensors. For tensors derived from them, those of the running call."""
+    lent = next((x.bindings for x in tensors if isinstance(x, ParamView) and x.bindings), None)
+    call = current_call.get()
+    return lent or (call.views[0].bindings if call else None)
+
+
+def _cast(tree: Any, dtype: torch.dtype) -> Any:
+    def castable(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
+
+    if not any(map(castable, optree.tree_leaves(tree))):
+        return tree
+    return optree.tree_map(lambda value: value.to(dtype) if castable(value) else value, tree)
+
+
+def _widen(layer: nn.Module, args: Any) -> Any:
+    return _cast(args, torch.float32)
+
+
+def _narrow(dtype: torch.dtype, layer: nn.Module, args: Any, output: Any) -> Any:
+    return _cast(output, dtype)
+
+
+def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Runs a block with real copies in the place of its lazy weights."""
+    modules = list(block.modules())
+    tables = map(own_parameters, modules)
+    places = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, Lazy)]
+    lazies = {id(lazy): lazy for _, _, lazy in places}
+    with materialized(list(lazies.values())) as copies:
+        real = dict(zip(lazies, copies, strict=True))
+        try:
+            for table, name, lazy in places:
+                table[name] = real[id(lazy)]
+            return call(*args, **kwargs)
+        finally:
+            for table, name, lazy in places:
+                table[name] = lazy
+            for each in modules:
+                if isinstance(each, nn.RNNBase):
+                    refresh_rnn(each)

@@ -1,0 +1,90 @@
+"""The context of one call: its agenda, and its views of the states that it was given."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextvars import ContextVar
+from typing import Any
+
+import optree
+import torch
+
+from fzero.comm.agenda import Agenda, Rounds
+from fzero.params.state_view import StateView
+from fzero.params.views import BufferSlot
+from fzero.state.store import Store
+from fzero.state.train_state import TrainState, store_of
+
+current_call: ContextVar["CallContext | None"] = ContextVar("current_call", default=None)
+
+
+def is_state(node: object) -> bool:
+    return isinstance(node, TrainState)
+
+
+def stores_in(args: Any) -> list[Store]:
+    return [store_of(leaf) for leaf in optree.tree_leaves(args, is_state) if is_state(leaf)]
+
+
+class CallContext(ExitStack):
+    """Lends weights to the caller's function. Leaving the `with` block ends the loan.
+
+    `views` has first the states that the call works on, and then the read-only ones among its arguments.
+    """
+
+    def __init__(self, call: str, stores: Sequence[Store], args: tuple[Any, ...], *, training: bool) -> None:
+        super().__init__()
+        self.agenda, self._args = Agenda(stores[0].topology.control, call), args
+        self.callback(self.agenda.close)
+        self.views: list[StateView] = []
+        self._holds_states = [bool(stores_in((arg,))) for arg in args]
+        with torch.inference_mode(False):
+            for index, store in enumerate([*stores, *stores_in(args)]):
+                self.views.append(StateView(store, self.agenda, training=training and index < len(stores)))
+                self.callback(self.views[-1].close)
+        self._read_only = self.views[len(stores) :]
+        self.callback(current_call.reset, current_call.set(self))
+        # Backward would otherwise run on the device's own thread, where recomputation cannot see this call.
+        self.enter_context(torch.autograd.set_multithreading_enabled(False))
+
+    def args(self) -> list[Any]:
+        """The caller's arguments, with each state replaced by its params."""
+        views = iter(self._read_only)
+        return [
+            optree.tree_map(lambda x: next(views).params() if is_state(x) else x, arg, is_leaf=is_state)
+            if holds_states
+            else arg
+            for arg, holds_states in zip(self._args, self._holds_states, strict=True)
+        ]
+
+    @property
+    def lazy(self) -> bool:
+        return any(unit.lazy for view in self.views for unit in view.store.plan.units)
+
+    @property
+    def buffer_slots(self) -> list[BufferSlot]:
+        return [slot for view in self.views for slot in view.bindings.buffer_slots]
+
+    def autocast(self) -> AbstractContextManager[object]:
+        """Under the first chain that asks for it. A state that is only read has no say in a 16-bit call."""
+        lead = self.views[0].bindings
+        for view in self.views:
+            precision = view.store.plan.precision
+            if precision.autocast and (view.bindings.training or not (lead.training or lead.input_dtype)):
+                return torch.autocast(view.store.device.type, precision.dtype)
+        return nullcontext()
+
+    @contextmanager
+    def round(self, memory: Rounds, name: str, *, repeats: bool = False) -> Iterator[None]:
+        """A round of the agenda, at whose end no weight is gathered any more."""
+        key = ",".join(f"{v.store.plan.agenda_key:x}{'+' * v.bindings.training}" for v in self.views)
+        with self.agenda.round(memory, f"{key}/{name}", repeats=repeats):
+            try:
+                yield
+            finally:
+                for view in self.views:
+                    view.gatherer.release()
+                self.check()
+
+    def check(self) -> None:
+        for view in self.views:
+            view.check()

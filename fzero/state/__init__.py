@@ -1,0 +1,1 @@
+"""What a run keeps between steps, where its ranks are, and how its first values arrive."""

@@ -1,0 +1,111 @@
+"""Where a new state's values come from: a file, an initialiser, or else rank 0's tensors."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fzero._torch import times_written
+from fzero.errors import FzeroError
+from fzero.layout.tree import Leaf
+from fzero.layout.units import Unit
+from fzero.state.store import Store
+from fzero.state.weights import Weights
+from fzero.storage.device import HOST, seeded
+from fzero.storage.slab import CHUNK
+
+Initializer = Callable[[str, Tensor], object]
+
+
+@dataclass
+class Sources:
+    """Fills a new store one unit at a time, so that the whole model need never exist on a rank."""
+
+    tensors: dict[str, Tensor]  # what the caller passed
+    metas: set[str]  # the paths that rank 0 has on the meta device
+    seed: int
+    weights: Weights | None
+    initializer: Initializer | None
+    stored: dict[str, str] = field(default_factory=dict)  # the names in `weights`, by path
+
+    def check(self, leaves: tuple[Leaf, ...], strict: bool) -> None:
+        """Finds the leaves in `weights`, and makes sure that each of the others has a source too."""
+        if self.weights:
+            self.stored = self.weights.match(leaves)
+            missing = [leaf.path for leaf in leaves if leaf.persistent and leaf.path not in self.stored]
+            if missing and (strict or not self.stored):
+                raise FzeroError(
+                    f"{self.weights.source} lacks {len(missing)} of the leaves, such as {missing[:3]}; check "
+                    "that the model fits the file, or pass strict=False if only some are new"
+                )
+        for leaf in leaves:
+            can_make = self.initializer or leaf.origin.initialize
+            if leaf.path in self.metas and leaf.path not in self.stored and not can_make:
+                raise FzeroError(
+                    f"{leaf.path!r} is on the meta device and has no values; pass weights= or initializer="
+                )
+
+    def broadcast(self, store: Store, unit: Unit) -> dict[str, Tensor]:
+        """Rank 0's flat values for the unit's leaves that have no other source. All ranks call it."""
+        given = [s for s in unit.segments if s.leaf.path not in self.stored and s.leaf.path not in self.metas]
+        if not given or store.topology.alone:
+            return {s.leaf.path: self.tensors[s.leaf.path] for s in given}
+        with store.topology.control.together("init"):
+            flat = torch.empty(unit.numel, dtype=unit.policy.master_dtype, device=store.device)
+            if store.plan.rank == 0:
+                for segment in given:
+                    segment.view(flat).copy_(self.tensors[segment.leaf.path])
+        store.topology.world.broadcast(flat)()
+        return {s.leaf.path: s.view(flat) for s in given}
+
+    def fill(self, store: Store, unit: Unit, given: dict[str, Tensor]) -> None:
+        """Writes this rank's part of the unit, a chunk at a time."""
+        for segment, part in unit.pieces(unit.owned):
+            read = self._reader(segment.leaf, given)
+            for start in range(part.start, part.stop, CHUNK):
+                stop = min(start + CHUNK, part.stop)
+                store.master(unit).put(range(start, stop), read(start - segment.start, stop - segment.start))
+        store.cast_weights([unit])
+
+    def _reader(self, leaf: Leaf, given: dict[str, Tensor]) -> Callable[[int, int], Tensor]:
+        if self.weights and leaf.path in self.stored:
+            return partial(self.weights.read, self.stored[leaf.path])
+        flat = (given[leaf.path] if leaf.path in given else self._make(leaf)).reshape(-1)
+        return lambda start, stop: flat[start:stop]
+
+    def _make(self, leaf: Leaf) -> Tensor:
+        # The tensor starts as a value that no initialiser gives, so that what it leaves out shows.
+        floats = leaf.dtype.is_floating_point or leaf.dtype.is_complex
+        blank = math.nan if floats else None if leaf.dtype == torch.bool else torch.iinfo(leaf.dtype).max
+        blanked = tensor = torch.full(leaf.shape, blank or 0, dtype=leaf.dtype, device=HOST)
+        try:
+            with seeded(HOST, (self.seed, leaf.path)), HOST:
+                made = self.initializer(leaf.path, tensor) if self.initializer else None
+                tensor = made if isinstance(made, Tensor) else tensor
+                if leaf.origin.initialize and tensor is blanked and _is_blank(tensor, blank):
+                    tensor = leaf.origin.initialize(tensor)
+        except Exception as error:
+            error.add_note(
+                f"fzero: this was in making {leaf.path!r}, with the other leaves on the meta device"
+            )
+            raise
+        unusable = tensor.shape != leaf.shape or tensor.is_meta
+        if unusable or ((tensor is blanked or floats) and _is_blank(tensor, blank)):
+            raise FzeroError(
+                f"{leaf.path!r} is on the meta device, and nothing has filled it; set it in an initializer=, "
+                "or in a reset_parameters method of its module"
+            )
+        return tensor
+
+
+def _is_blank(tensor: Tensor, blank: float | None) -> bool:
+    if blank is None:  # booleans have no spare value
+        return times_written(tensor) == 0
+    if not tensor.numel():
+        return False
+    # The least value is NaN if any is, and finding it takes no second tensor.
+    least = (tensor.real if tensor.is_complex() else tensor).min()
+    return bool(least.isnan() if math.isnan(blank) else least == blank)

@@ -1,0 +1,128 @@
+"""The memory behind a train state. A step changes it in place, and hands it on to the next state."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+from fzero.comm.agenda import Rounds
+from fzero.layout.units import Unit
+from fzero.lowering.plan import SlabKey
+from fzero.state.tensors import LogicalTensor, logical_tensors
+from fzero.state.topology import Topology
+from fzero.storage.device import widest_dtype
+from fzero.storage.pool import Pool
+from fzero.storage.slab import Slab, create
+
+T = TypeVar("T")
+
+
+class Counters(NamedTuple):
+    """0-d tensors on the device. A step replaces them, and never writes to them."""
+
+    step: Tensor  # updates applied
+    loss_scale: Tensor
+    clean: Tensor  # steps since the scale last changed or overflowed
+    grace: Tensor  # overflows left until the scale halves
+    streak: Tensor  # skips in a row that a lower scale could not cure
+
+
+class SkipReport(NamedTuple):
+    """One step's verdict on the skip limit, on its way from the device to the host."""
+
+    values: Tensor  # how far the streak is past the limit, the first leaf that is not finite, and how many
+    arrived: torch.Event | None
+    paths: list[Iterable[str]]  # the trained leaves of each state in that step
+
+
+@dataclass(frozen=True)
+class History:
+    """What the host knows of a run."""
+
+    seed: int = 0
+    calls: int = 0  # steps tried; the seed of dropout follows it
+    rounds: Rounds = field(
+        default_factory=dict
+    )  # the order of sums depends on them, so checkpoints hold them
+
+
+class Store:
+    """The slabs and counters of one state: zeros, until they are written.
+
+    The two pools and whatever `derived` keeps are its workspace. They hold no state; a copy starts afresh.
+    """
+
+    def __init__(self, topology: Topology, history: History, shared: Mapping[SlabKey, Slab] = {}) -> None:
+        self.topology, self.plan, self.device = topology, topology.plan, topology.device
+        self.history = history
+        own = {key: spec for key, spec in self.plan.slabs.items() if key not in shared}
+        self.slabs = {**create(own, self.device), **shared}
+        scaler, zero = self.plan.precision.loss_scale, torch.zeros((), dtype=torch.int64, device=self.device)
+        scale = zero.new_full((), scaler.initial, dtype=widest_dtype(self.device))
+        self.counters = Counters(zero, scale, clean=zero, grace=zero + scaler.hysteresis, streak=zero)
+        self.skip_reports: list[SkipReport] = []  # those not yet read, oldest first
+        self.stale = False  # set it after writing masters: the weights have yet to follow them
+        self.broken: str | None = None  # why the values can no longer be trusted
+        self.gather_pool, self.grad_pool = Pool(self.device), Pool(self.device)
+        self._derived: dict[object, object] = {}
+
+    def weights(self, unit: Unit) -> Slab:
+        return self.slabs[SlabKey(unit.index, "weights")]
+
+    def master(self, unit: Unit) -> Slab:
+        return self.slabs[self.plan.master_key(unit)]
+
+    def grad(self, unit: Unit) -> Slab:
+        return self.slabs[SlabKey(unit.index, "grad")]
+
+    @cached_property
+    def tensors(self) -> dict[tuple[str, str], LogicalTensor]:
+        """By path and slot."""
+        return {(tensor.path, tensor.slot): tensor for tensor in logical_tensors(self.topology, self.slabs)}
+
+    @property
+    def fault(self) -> str | None:
+        return self.broken or next((slab.damage for slab in self.slabs.values() if slab.damage), None)
+
+    def derived(self, build: Callable[["Store"], T]) -> T:
+        """`build(self)`, made once. It must not refer to the store: a cycle would keep the memory alive."""
+        if build not in self._derived:
+            self._derived[build] = build(self)
+        return cast(T, self._derived[build])
+
+    def set_counters(self, values: Mapping[str, Tensor | float]) -> None:
+        old = self.counters._asdict()
+        new = {name: torch.as_tensor(x, dtype=old[name].dtype) for name, x in values.items()}
+        self.counters = self.counters._replace(
+            **{name: x.to(self.device, copy=True) for name, x in new.items()}
+        )
+
+    def disk_errors(self, call: str) -> AbstractContextManager[None]:
+        """A block that uses the slabs. A disk can fail on one rank alone, and the others must hear of it."""
+        return self.topology.control.together(call) if self.plan.offloads else nullcontext()
+
+    def copy(self, *, share_frozen: bool = True) -> "Store":
+        frozen = [SlabKey(unit.index, "weights") for unit in self.plan.units if unit.policy.kind == "frozen"]
+        shared = {key: self.slabs[key] for key in frozen if share_frozen}
+        store = Store(self.topology, self.history, shared)
+        for key, slab in store.slabs.items():
+            if key not in shared and key.kind != "grad":
+                slab.copy_from(self.slabs[key], slab.span)
+        store.counters, store.skip_reports, store.stale = self.counters, list(self.skip_reports), self.stale
+        return store
+
+    def cast_weights(self, units: Iterable[Unit]) -> None:
+        """Makes this rank's shard of the weights follow the masters."""
+        for unit in filter(self.plan.has_master, units):
+            self.weights(unit).copy_from(self.master(unit), unit.owned)
+
+    def gather_weights(self) -> None:
+        """Completes replicated weights of which each rank has updated its own shard."""
+        units = [unit for unit in self.plan.trained if not unit.lazy]
+        waits = [self.topology.shards(u).all_gather(self.weights(u).get(range(u.numel))) for u in units]
+        for wait in waits:
+            wait()

@@ -1,0 +1,69 @@
+"""A state as a table of logical tensors, which looks the same under every spec."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fzero.layout.units import Unit
+from fzero.lowering.plan import SlabKey
+from fzero.state.topology import Topology
+from fzero.storage.slab import Slab
+
+
+@dataclass(frozen=True, eq=False)
+class LogicalTensor:
+    """A leaf or one slot of optimizer state, of which this rank holds the flat range `start` to `stop`."""
+
+    path: str  # a leaf's, or a rule's name for state that belongs to no leaf
+    slot: str  # "param", or the name of some optimizer state
+    kind: str  # the leaf's kind for "param", and otherwise "optimizer"
+    shape: tuple[int, ...]
+    start: int
+    stop: int
+    primary: bool  # of the ranks that hold an element, exactly one is
+    divided: Unit | None = field(repr=False)  # if ranks hold different ranges: among this unit's shards
+    slab: Slab = field(repr=False)
+    offset: int = 0  # where element 0 would lie in the slab
+    aliases: tuple[str, ...] = ()
+    persistent: bool = True
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.slab.dtype
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return (self.stop - self.start,) if self.divided else self.shape
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Flat elements of this rank's range. They may be live memory, so copy what you keep."""
+        return self.slab.get(range(self.offset + start, self.offset + stop))
+
+    def write(self, start: int, values: Tensor) -> None:
+        self.slab.put(range(self.offset + start, self.offset + start + values.numel()), values)
+
+    def share(self) -> Tensor:
+        return self.read(self.start, self.stop)
+
+
+def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterator[LogicalTensor]:
+    """Every tensor of a state, in the same order on all ranks."""
+    plan = topology.plan
+    for path, location in plan.locations.items():
+        (unit, segment), leaf, share = location, location.segment.leaf, location.share
+        held = (leaf.shape, share.start, share.stop, topology.primary(unit), unit if unit.divided else None)
+        place = (segment.start, leaf.aliases, leaf.persistent)
+        yield LogicalTensor(path, "param", leaf.kind, *held, slabs[plan.master_key(unit)], *place)
+        for slot, _ in unit.policy.slots:
+            slab = slabs[SlabKey(unit.index, "slot", slot)]
+            yield LogicalTensor(path, slot, "optimizer", *held, slab, *place)
+    for f in plan.rule_state:
+        held = (f.shape, f.span.start, f.span.stop, topology.primary(f.divided), f.divided)
+        yield LogicalTensor(f.path, f.slot, "optimizer", *held, slabs[SlabKey(f.path, "slot", f.slot)])

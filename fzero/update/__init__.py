@@ -1,0 +1,1 @@
+"""The second half of a step: from summed gradients to new weights."""

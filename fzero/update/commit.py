@@ -1,0 +1,74 @@
+"""The update: decides whether to skip, prepares everything that can fail, and only then writes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero.grads.handle import GradHandle
+from fzero.grads.phases import phase
+from fzero.state.store import History
+from fzero.transforms.optimizers import Optimizer, value_at
+from fzero.update.fused import prepare_fused
+from fzero.update.rules import PreparedUpdate
+from fzero.update.skips import Verdict, advance_counters, check_skip_limit, judge
+
+
+class Metrics(NamedTuple):
+    """What a step reports: 0-d tensors on the state's device, the same on every rank.
+
+    Attributes:
+        loss: Σtotal / Σcount over all microbatches and ranks.
+        grad_norm: of the mean gradient, unscaled and before clipping.
+        lr: of the last built-in optimizer in the chain, or NaN if there is none.
+        loss_scale: the one that backward ran at.
+        skipped: whether the update was left out, as the gradient was not finite or nothing was counted.
+        aux: the mean of the loss's `aux`, or None.
+
+    >>> tx = fz.sgd(0.5)
+    >>> state = fz.init(tx, {"w": torch.ones(())})
+    >>> state, metrics = fz.make_step(tx, lambda params, x: params["w"] * x)(state, 3.0)
+    >>> float(metrics.loss), float(metrics.grad_norm), float(metrics.lr), bool(metrics.skipped)
+    (3.0, 3.0, 0.5, False)
+    """
+
+    loss: Tensor
+    grad_norm: Tensor
+    lr: Tensor
+    loss_scale: Tensor
+    skipped: Tensor
+    aux: Any
+
+
+def report(grads: GradHandle, verdict: Verdict) -> Metrics:
+    plan, outcome, norm = grads.store.plan, grads.outcome, grads.norm
+    optimizers = [bound.rule for bound in plan.rules if isinstance(bound.rule, Optimizer)]
+    lr = value_at(optimizers[-1].lr, grads.store.counters.step) if optimizers else math.nan
+    numbers = (outcome.loss, norm, torch.zeros_like(norm) + lr, outcome.loss_scale)
+    loss, norm, lr, scale = (number.to(plan.report_dtype, copy=True) for number in numbers)
+    return Metrics(loss, norm, lr, scale, verdict.skip.clone(), outcome.aux)
+
+
+def update(call: str, handles: Sequence[GradHandle]) -> list[Metrics]:
+    """Changes the handles' stores in place. Until the first write, an error leaves them all as they were."""
+    with phase("update"), torch.no_grad():
+        stores, verdict = [grads.store for grads in handles], judge(handles)
+        metrics = [report(grads, verdict) for grads in handles]
+        counters = [advance_counters(store, verdict) for store in stores]
+        prepared = [PreparedUpdate(call, grads, verdict.skip) for grads in handles]
+        kernels = [prepare_fused(each.store, call, each.factors, verdict.skip) for each in prepared]
+        check_skip_limit(stores, counters, verdict)
+        for store in stores:
+            store.broken = "an update stopped half-way through it"
+        for grads, rest, run_kernels, advanced in zip(handles, prepared, kernels, counters, strict=True):
+            store = grads.store
+            run_kernels()
+            rest.write()
+            store.gather_weights()
+            store.counters = advanced
+            store.history = History(store.history.seed, store.history.calls + 1, grads.outcome.rounds)
+        for store in stores:
+            store.broken = None
+    return metrics

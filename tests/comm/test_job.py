@@ -1,0 +1,42 @@
+"""The choice of a GPU, against a machine that has one."""
+
+import pytest
+import torch
+
+import fzero as fz
+from fzero.comm import job
+
+
+@pytest.fixture
+def second_rank(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    return monkeypatch
+
+
+def test_two_ranks_do_not_share_the_only_gpu(second_rank):
+    second_rank.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    with pytest.raises(fz.FzeroError, match="wants cuda:1, but sees 1 GPUs; start fewer ranks"):
+        job.choose_device("cuda")
+
+
+def test_a_rank_takes_the_one_gpu_that_its_launcher_shows_it(second_rank):
+    second_rank.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert job.choose_device("cuda") == torch.device("cuda", 0)
+
+
+def test_ranks_share_a_gpu_over_gloo(second_rank):
+    second_rank.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    second_rank.setenv("FZERO_BACKEND", "gloo")
+    assert job.choose_device(None) == torch.device("cuda", 0)
+    assert job.default_backend() == "cpu:gloo,cuda:gloo"
+
+
+def test_a_fault_of_the_own_gpu_is_not_blamed_on_a_peer():
+    def wait():
+        raise torch.AcceleratorError("an illegal memory access")
+
+    with pytest.raises(torch.AcceleratorError):
+        job.transfer(wait)
