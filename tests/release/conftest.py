@@ -1,0 +1,2 @@
+# These are scripts: the search for doctests would run them by importing them.
+collect_ignore = ["programs"]
