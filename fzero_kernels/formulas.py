@@ -33,18 +33,19 @@ class Coefficients(NamedTuple):
     rest1: Any  # 1 - beta1
     rest2: Any
     unbias1: Any  # 1 / (1 - beta1 ** step)
-    unbias2: Any
+    root2: Any  # 1 / sqrt(1 - beta2 ** step)
     shrink: Any  # 1 - lr * weight_decay
     history: Any  # zero when SGD has no past to average with
+    inner_eps: Any  # eps / root2 ** 2
 
 
 def coefficients(hyper: Any, unbias: bool) -> Coefficients:
     """Derives the coefficients from a `Hyper` of floats or of float64 tensors."""
     _, scale, step, lr, beta1, beta2, eps, decay = hyper
     unbias1, unbias2 = (1 / (1 - beta1**step), 1 / (1 - beta2**step)) if unbias else (1.0, 1.0)
-    shrink, history = 1 - lr * decay, (step - 1) * beta1
+    root2, shrink, history, inner_eps = unbias2**0.5, 1 - lr * decay, (step - 1) * beta1, eps / unbias2
     return Coefficients(
-        scale, lr, beta1, beta2, eps, decay, 1 - beta1, 1 - beta2, unbias1, unbias2, shrink, history
+        scale, lr, beta1, beta2, eps, decay, 1 - beta1, 1 - beta2, unbias1, root2, shrink, history, inner_eps
     )
 
 
@@ -129,8 +130,9 @@ def _moments(x: Elements, k: Coefficients, g: Any) -> tuple[Any, Any]:
 
 
 def _direction(x: Elements, k: Coefficients, mu: Any, nu: Any, eps_inside_sqrt: bool) -> Any:
-    nu = nu * k.unbias2
-    return mu * k.unbias1 / (x.sqrt(nu + k.eps) if eps_inside_sqrt else x.sqrt(nu) + k.eps)
+    # The corrections come after the root and the division: a corrected moment can overflow.
+    root = x.sqrt(nu + k.inner_eps) * k.root2 if eps_inside_sqrt else x.sqrt(nu) * k.root2 + k.eps
+    return mu / root * k.unbias1
 
 
 def _store_params(x: Elements, p: Any) -> None:

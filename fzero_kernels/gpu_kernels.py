@@ -54,8 +54,8 @@ def _moments(x, at, mask, k, g):
 
 @triton.jit
 def _direction(k, mu, nu, EPS_INSIDE_SQRT: tl.constexpr):
-    nu = nu * k.unbias2
-    return tl.div_rn(mu * k.unbias1, tl.sqrt_rn(nu + k.eps) if EPS_INSIDE_SQRT else tl.sqrt_rn(nu) + k.eps)
+    root = tl.sqrt_rn(nu + k.inner_eps) * k.root2 if EPS_INSIDE_SQRT else tl.sqrt_rn(nu) * k.root2 + k.eps
+    return tl.div_rn(mu, root) * k.unbias1
 
 
 # Each formula returns two values, of which `sweep` sums the squares of the first SUMS.
@@ -145,6 +145,7 @@ def sweep(
             tl.load(derived), tl.load(derived + 1), tl.load(derived + 2), tl.load(derived + 3),
             tl.load(derived + 4), tl.load(derived + 5), tl.load(derived + 6), tl.load(derived + 7),
             tl.load(derived + 8), tl.load(derived + 9), tl.load(derived + 10), tl.load(derived + 11),
+            tl.load(derived + 12),
         )  # fmt: skip
     ratio = 1.0
     if ratios is not None:
@@ -210,9 +211,11 @@ def _unbias(beta, step, UNBIAS: tl.constexpr):
 def derive(derived, skip, scale, step, lr, beta1, beta2, eps, weight_decay, UNBIAS: tl.constexpr):
     """`formulas.coefficients` on the device, so that the host never reads a scalar."""
     t, rate, b1, b2, decay = _scalar(step), _scalar(lr), _scalar(beta1), _scalar(beta2), _scalar(weight_decay)
+    unbias2 = _unbias(b2, t, UNBIAS)
     values = (
         _scalar(scale), rate, b1, b2, _scalar(eps), decay, 1 - b1, 1 - b2,
-        _unbias(b1, t, UNBIAS), _unbias(b2, t, UNBIAS), 1 - rate * decay, (t - 1) * b1, _scalar(skip),
+        _unbias(b1, t, UNBIAS), tl.sqrt(unbias2), 1 - rate * decay, (t - 1) * b1, _scalar(eps) / unbias2,
+        _scalar(skip),
     )  # fmt: skip
     for index in tl.static_range(SKIP + 1):
         tl.store(derived + index, values[index].to(tl.float32))

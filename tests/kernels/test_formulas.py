@@ -234,3 +234,23 @@ def test_an_update_has_the_same_bits_however_the_tensor_is_split(target):
     fk.adam_(*([tensor] for tensor in whole), **options)
     fk.adam_(*parts, **options)
     assert_same([torch.cat(each) for each in parts], whole)
+
+
+@pytest.mark.parametrize("gradient", [1e20, -5e20])
+@pytest.mark.parametrize("variant", ["adam", "amsgrad", "lamb", "lamb with eps inside"])
+def test_a_huge_gradient_moves_the_weight_by_the_rate(target, variant, gradient):
+    values = (1.0, gradient, 0.0, 0.0, 0.0)
+    p, g, mu, nu, peak = ([torch.full((20,), value, device=target.device)] for value in values)
+    options = {"step": 1, "lr": 0.1, "backend": target.backend}
+    if variant.startswith("lamb"):
+        fk.lamb_(p, g, mu, nu, eps_inside_sqrt=variant != "lamb", **options)
+    else:
+        fk.adam_(p, g, mu, nu, max_nus=peak if variant == "amsgrad" else None, **options)
+    assert p[0].tolist() == pytest.approx([1 - math.copysign(0.1, gradient)] * 20, rel=1e-6)
+
+
+def test_a_gradient_whose_square_overflows_leaves_the_weight_as_in_torch(target):
+    values = (1.0, torch.finfo(torch.float32).max, 1e37, 0.0)
+    p, g, mu, nu = ([torch.full((20,), value, device=target.device)] for value in values)
+    fk.adam_(p, g, mu, nu, step=1, lr=0.1, backend=target.backend)
+    assert p[0].tolist() == [1.0] * 20
