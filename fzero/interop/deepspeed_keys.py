@@ -3,6 +3,7 @@
 from typing import Any
 
 from fzero.interop.kinds import (
+    AMOUNT,
     ANY,
     BETA,
     DTYPE,
@@ -12,6 +13,7 @@ from fzero.interop.kinds import (
     STEPS,
     TEXT,
     Kind,
+    amount,
     choice,
     count,
     list_of,
@@ -202,21 +204,21 @@ def _offload(name: str, text: str, when: str, *keys: Key | tuple[Key, ...]) -> K
         honoured("device", choice("none", "cpu", "nvme"), "none", text, when=when),
         honoured("nvme_path", TEXT, None, "the folder of `fz.Disk`", when=_NVME),
         honoured("pin_memory", FLAG, True, "`fz.Host(pin=)`", when="with device cpu"),
-        tuning("buffer_count", count(0, 1024), "staging buffers", when=_NVME),
+        tuning("buffer_count", amount(0, 1024), "staging buffers", when=_NVME),
         *keys,
         switch="device",
     )
 
 
 def _stage_3(name: str, text: str, when: str = _STAGE_3) -> Key:
-    return tuning(f"stage3_{name}", SIZE, text, aliases=(name,), when=when)
+    return tuning(f"stage3_{name}", AMOUNT, text, aliases=(name,), when=when)
 
 
 _ZERO = block(
     "zero_optimization",
     honoured("stage", count(0, 3), 0, "`fz.zero(stage)`. `\"zero_optimization\": true` means stage 1"),
     honoured("overlap_comm", FLAG, True, "`overlap`: reduces gradients during backward, and gathers ahead"),
-    tuning("reduce_bucket_size", SIZE, "`bucket_size`, in elements"),
+    tuning("reduce_bucket_size", AMOUNT, "`bucket_size`, in elements"),
     _stage_3("prefetch_bucket_size", "`prefetch_bytes`: elements gathered ahead of their use",
              "at stage 3 with overlap_comm"),
     _stage_3("max_live_parameters", "`resident_bytes`: elements that may stay gathered between uses"),
@@ -234,8 +236,8 @@ _ZERO = block(
         "offload_param",
         "`fz.Host` or `fz.Disk` for the weights",
         _STAGE_3,
-        tuning("buffer_size", SIZE, "the most elements in one staging buffer", when=_NVME),
-        tuning("max_in_cpu", SIZE, "elements kept in RAM", when=_NVME),
+        tuning("buffer_size", AMOUNT, "the most elements in one staging buffer", when=_NVME),
+        tuning("max_in_cpu", AMOUNT, "elements kept in RAM", when=_NVME),
     ),
     honoured("cpu_offload", FLAG, None, "the old form of `offload_optimizer` on cpu"),
     honoured("cpu_offload_param", FLAG, None, "the old form of `offload_param` on cpu",
@@ -246,13 +248,13 @@ _ZERO = block(
     inert("reduce_scatter allgather_partitions use_multi_rank_bucket_allreduce", FLAG,
           "the stage and the backend decide which collectives run"),
     inert("use_all_reduce_for_fetch_params allgather_sequential", FLAG, _SIZED, prefix="stage3_"),
-    inert("allgather_bucket_size", SIZE,
+    inert("allgather_bucket_size", AMOUNT,
           "weights are gathered in the same buckets that gradients are reduced in"),
-    inert("sub_group_size", SIZE, "the update works in place, one bucket at a time"),
-    inert("model_persistence_threshold", SIZE,
+    inert("sub_group_size", AMOUNT, "the update works in place, one bucket at a time"),
+    inert("model_persistence_threshold", AMOUNT,
           "the total is not capped; without stage3_param_persistence_threshold, the leaves that stay whole"
           " make at most 1% of the model", prefix="stage3_"),
-    inert("module_granularity_threshold", SIZE, "gathers follow the use of weights, not modules",
+    inert("module_granularity_threshold", AMOUNT, "gathers follow the use of weights, not modules",
           prefix="stage3_"),
     inert("leaf_module", ANY, "ranks may take different paths through any module"),
     inert("gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save", FLAG,
@@ -278,9 +280,9 @@ _ZERO = block(
 _DISK = "with an offload to nvme"
 _AIO = block(
     "aio",
-    tuning("block_size", STEPS, "bytes in one read or write", when=_DISK),
-    tuning("queue_depth", STEPS, "requests in flight", when=_DISK),
-    tuning("intra_op_parallelism", STEPS, "I/O threads", aliases=("thread_count",), when=_DISK),
+    tuning("block_size", amount(1), "bytes in one read or write", when=_DISK),
+    tuning("queue_depth", amount(1), "requests in flight", when=_DISK),
+    tuning("intra_op_parallelism", amount(1), "I/O threads", aliases=("thread_count",), when=_DISK),
     inert("single_submit overlap_events use_gds", FLAG, "I/O always runs in the background, on threads"),
 )
 
@@ -378,7 +380,7 @@ DEEPSPEED = block(
     inert("zero_allow_untested_optimizer zero_force_ds_cpu_optimizer", FLAG,
           "every optimizer works at every stage, with or without offload"),
     inert("disable_allgather", FLAG, "DeepSpeed does not use it either"),
-    inert("allgather_size", SIZE, "weights are gathered in the same buckets that gradients are reduced in"),
+    inert("allgather_size", AMOUNT, "weights are gathered in the same buckets that gradients are reduced in"),
     inert("vocabulary_size", SIZE, "DeepSpeed only warns if it is not a multiple of 8"),
     inert("managed_gradient_accumulation", FLAG, "one step takes all microbatches; see fz.Microbatches"),
     inert("disable_python_gc", FLAG, "fzero leaves the garbage collector alone"),

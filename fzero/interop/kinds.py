@@ -79,6 +79,18 @@ def count(low: int = 0, high: int = 2**63) -> Kind:
     return Kind(f"a whole number {bounds}", convert)
 
 
+def amount(low: int = 0, high: int = 2**63) -> Kind:
+    """A size that results do not depend on. A formula such as 0.9 * hidden ** 2 may give it a fraction."""
+    real = number(low, high)
+
+    def convert(raw: Any) -> int | None:
+        value = real.convert(raw)
+        return None if value is None else int(value)
+
+    bounds = f"of at least {low}" if high == 2**63 else f"from {low} to {high}"
+    return Kind(f"a number {bounds}", convert)
+
+
 def choice(*names: str, refused: Mapping[str, str] | None = None) -> Kind:
     """One of `names`, in any letter case. `refused` gives the reason against each other known name."""
     known = {name.lower(): name for name in names}
@@ -139,4 +151,5 @@ NUMBER = number()
 EXTENDED = Kind("a number or an infinity", _real)
 BETA = number(0, 1, below=True)
 SIZE = count()
+AMOUNT = amount()
 STEPS = count(1)

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from fzero.interop.kinds import (
+    AMOUNT,
     ANY,
     BETA,
     EXTENDED,
@@ -70,7 +71,7 @@ ORT = block(
         "device",
         honoured("id", Kind("cpu, cuda or cuda:N", _device, words=True), None,
                  "`.device`, for `fz.init`; by default this rank's GPU, if there is one"),
-        inert("mem_limit", SIZE, "torch.cuda.set_per_process_memory_fraction sets such a limit"),
+        inert("mem_limit", AMOUNT, "torch.cuda.set_per_process_memory_fraction sets such a limit"),
     ),
     feature(
         "mixed_precision",

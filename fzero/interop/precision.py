@@ -24,9 +24,18 @@ def precision(s: Settings, *, train: bool) -> tuple[Call | Pending | None, Any]:
     if (stated := s["data_types.param_dtype"]) not in (None, dtype):
         s.fail(f"data_types.param_dtype is {stated}, but the fp16 and bf16 blocks give {dtype}; remove it")
     call = _transform(s, dtype, train)
+    _decide_dtype(s, call.args[0] if call else FP32)
     if call is None:
         return None, FP32
     return call, call.kwargs.get("master_dtype", FP32) if call.kwargs.get("autocast") else call.args[0]
+
+
+def _decide_dtype(s: Settings, dtype: Any) -> None:
+    """Several keys settle the dtype together, and none of them holds it."""
+    switches = (f"{name}.enabled" for name in (*_BLOCKS, "amp", "torch_autocast"))
+    on = [s.spelled(path) for path in switches if s.has(path) and s[path]]
+    cause = f"{on[0]} is true" if on else "the config enables neither fp16 nor bf16"
+    s.decide("dtype", dtype, f"{cause}, so the run is in {dtype}")
 
 
 def _block_dtype(s: Settings) -> Any:

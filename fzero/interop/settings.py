@@ -60,6 +60,7 @@ class Settings:
         self._paths = self.keys.keys() | {path.rpartition(".")[0] for path in self.keys} - {""}
         self._auto = self._check_auto({} if auto is None else auto)
         self._auto_used: set[str] = set()
+        self._decided: dict[str, Resolved] = {}
         self._walk(table, config, "", "", on=True)
         if self._unknown > _MAX_LISTED:
             self.notes.append(f"{self._unknown - _MAX_LISTED} more unknown keys are ignored")
@@ -136,13 +137,28 @@ class Settings:
                     f'{spelled} is "auto", which nothing fills, so it is'
                     f" {'left out' if used is None else show(used)}; write the value that you want"
                 )
-        for name in (name for name in self._auto if name not in self._auto_used):
-            paths = [path for path in self.values if self.keys[path].auto == name]
-            found = (
-                f"{paths[0]} is {show(self.values[paths[0]].value)}" if paths else "no key in use asks for it"
-            )
-            if not paths or self.values[paths[0]].value != self._auto[name]:
-                self.notes.append(f'auto["{name}"] is not used: {found}')
+        for name, value in self._auto.items():
+            decided = self._decided.get(name) or self._in_place_of(name)
+            if name not in self._auto_used and decided.value != value:
+                self.notes.append(f'auto["{name}"] is not used: {decided.source}')
+
+    def decide(self, name: str, value: Any, reason: str) -> None:
+        """Says what the run has in place of `auto[name]`, where no single key holds that."""
+        self._decided[name] = Resolved(value, reason)
+
+    def spelled(self, path: str) -> str:
+        return self._given[path][1] if path in self._given else path
+
+    def _in_place_of(self, name: str) -> Resolved:
+        """What the run has in place of `auto[name]`, and why."""
+        paths = [path for path in self.values if self.keys[path].auto == name]
+        if not paths:
+            return Resolved(None, "no key in use asks for it")
+        path = max(paths, key=lambda path: (self.values[path].value == self._auto[name], self.has(path)))
+        value = self.values[path].value
+        if self.has(path):
+            return Resolved(value, f"{self.spelled(path)} is {show(value)}")
+        return Resolved(value, f'the config does not ask for it with "auto", so the run has {show(value)}')
 
     def _check_auto(self, auto: Any) -> dict[str, Any]:
         if not isinstance(auto, Mapping):
