@@ -3,6 +3,8 @@
 import argparse
 import json
 import re
+import sys
+import warnings
 from collections.abc import Iterator
 from dataclasses import astuple
 from decimal import Decimal
@@ -57,7 +59,11 @@ def run(args: argparse.Namespace) -> int:
     precision = mixed_precision(_DTYPES[args.dtype], grad_dtype=_DTYPES[args.grad_dtype])
     tx: Transform = chain(precision, accumulate(args.accumulate), _OPTIMIZERS[args.optimizer])
     count = _amount(args.model, _COUNTS)
-    params = from_config(args.model) if count is None else from_count(count)
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        params = from_config(args.model) if count is None else from_count(count)
+    for note in notes:
+        print(f"fzero plan: note: {note.message}", file=sys.stderr)
     forecasts = {
         name: plan(chain(tx, shard_optimizer(spec)), params, world_size=args.world_size, device=args.device)
         for name, spec in _specs(args)

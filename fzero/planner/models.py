@@ -12,6 +12,7 @@ from torch import Tensor
 from fzero.errors import FzeroError, check_count
 from fzero.layout.tree import Tree
 from fzero.nn.module import from_module
+from fzero.planner import hugging_face
 from fzero.planner.meter import META
 
 _MOST = 10**15
@@ -37,36 +38,13 @@ def from_count(count: float) -> dict[str, Tensor]:
 
 def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The leaves of the model that a Hugging Face `config.json`, or a directory with one, describes."""
-    file = Path(path, "config.json") if Path(path).is_dir() else Path(path)
-    if not file.is_file():
+    file = Path(os.path.expanduser(path))
+    file = file / "config.json" if os.path.isdir(file) else file
+    if not os.path.isfile(file):
         raise FzeroError(
             f"there is no file {str(file)!r}; give a model's config.json, or a count such as 7e9"
         )
-    try:
-        import transformers
-    except ImportError as error:
-        raise FzeroError(
-            f"reading {file} needs transformers; run `pip install transformers`, or give a parameter count"
-        ) from error
-    try:
-        # The attention that a file asks for may need a GPU or a download, and has no weights of its own.
-        config = transformers.AutoConfig.from_pretrained(
-            file, local_files_only=True, trust_remote_code=False, attn_implementation="eager"
-        )
-        kind = getattr(transformers, (config.architectures or [""])[0], None)
-        with META:
-            # The file may name a model's class, but not any other thing to call.
-            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
-                model = kind(config)
-            else:
-                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    except Exception as error:
-        reason = repr(str(error).strip().partition("\n")[0][:300])  # it may quote the file
-        raise FzeroError(
-            f"transformers cannot build a model from {file} ({reason}); mend the file, or build the model "
-            "on the meta device and give its params to fz.plan"
-        ) from error
-    return from_module(model)[0]
+    return from_module(hugging_face.build(file))[0]
 
 
 class _Use(torch.autograd.Function):

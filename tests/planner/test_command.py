@@ -70,7 +70,8 @@ def test_a_config_chooses_only_a_model_and_its_text_stays_text(capsys, tmp_path,
     monkeypatch.setattr(transformers, "not_a_model", calls.append, raising=False)
     small = {"model_type": "gpt2", "n_layer": 1, "attn_implementation": "flash_attention_2"}
     file.write_text(json.dumps(small | {"architectures": ["not_a_model"]}))
-    assert "transformer.h.0.mlp.c_fc.weight" in from_config(file) and not calls
+    with pytest.warns(UserWarning, match="has no model 'not_a_model'"):
+        assert "transformer.h.0.mlp.c_fc.weight" in from_config(file) and not calls
     file.write_text(json.dumps({"model_type": "a\x1b[2J"}))
     assert main(["plan", str(file), "--world-size", "2"]) == 1
     assert capsys.readouterr().err.strip().isprintable()

@@ -1,0 +1,125 @@
+"""Builds the model of a Hugging Face `config.json` on the meta device, and warns of keys that are ignored."""
+
+import difflib
+import itertools
+import json
+import re
+import tempfile
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fzero.errors import FzeroError
+from fzero.planner.meter import META
+
+_MOST_BYTES = 2**26
+_MOST_LAYERS = 10_000
+_MOST_MODULES = 400_000
+_LAYER_COUNT = re.compile(r"(.*_)?(n_layer|layers|blocks|depths?)")
+_MAIN_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+
+
+def build(file: Path) -> torch.nn.Module:
+    try:
+        import transformers
+    except ImportError as error:
+        raise FzeroError(
+            f"reading {file} needs transformers; run `pip install transformers`, or give a parameter count"
+        ) from error
+    given = _read(file)
+    try:
+        # transformers reads only plain UTF-8, and only from a file does it apply all its conversions.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(given))
+            # The attention that a file asks for may need a GPU or a download, and has no weights of its own.
+            config = transformers.AutoConfig.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False, attn_implementation="eager"
+            )
+        notes = list(_ignored_sizes(given, config))
+        name = (config.architectures or [""])[0]
+        kind = getattr(transformers, name, None)
+        with META, _few_modules(file):
+            # The file may name a model's class, but not any other thing to call.
+            if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+                model = kind(config)
+            else:
+                model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except FzeroError:
+        raise
+    except Exception as error:
+        text = " ".join(str(error).replace(folder, str(file.parent)).split())
+        raise FzeroError(  # The reason may quote the file.
+            f"transformers cannot build a model from {file} ({text[:300]!r}); mend the file, or build the "
+            "model on the meta device and give its params to fz.plan"
+        ) from error
+    if name and type(model) is not kind:
+        notes.append(f"transformers has no model {name!r:.80}, so the plan is for {type(model).__name__}")
+    for note in notes:
+        warnings.warn(f"{file}: {note}", stacklevel=4)
+    return model
+
+
+def _read(file: Path) -> dict[str, Any]:
+    def checked(block: dict[str, Any]) -> dict[str, Any]:
+        # Some configs list their layers as they are read, so this cannot wait for the model.
+        for key in filter(_LAYER_COUNT.fullmatch, block):
+            for count in block[key] if isinstance(block[key], list) else [block[key]]:
+                if isinstance(count, int | float) and count > _MOST_LAYERS:
+                    raise _too_large(file, f"{key!r} is {count:,}, over {_MOST_LAYERS:,} layers")
+        for key in ("num_hidden_layers", "n_layer"):  # transformers would build a model with none
+            if isinstance(block.get(key), int) and block[key] < 0:
+                raise FzeroError(f"{file}: {key!r} is {block[key]}; give the number of layers")
+        return block
+
+    try:
+        if file.stat().st_size > _MOST_BYTES:
+            raise FzeroError(f"{file} is too large for a config.json; check the path")
+        given = json.loads(file.read_bytes(), object_hook=checked)
+    except (OSError, ValueError, RecursionError) as error:
+        raise FzeroError(f"cannot read {file} as JSON ({error}); mend the file") from error
+    if not isinstance(given, dict) or "model_type" not in given:
+        raise FzeroError(f"{file} has no 'model_type'; give the config.json of a Hugging Face model")
+    return given
+
+
+@contextmanager
+def _few_modules(file: Path) -> Iterator[None]:
+    """Ends a build that would not end by itself, whichever key is to blame."""
+    made, thread = itertools.count(), threading.get_ident()
+
+    def count(*_: object) -> None:
+        if threading.get_ident() == thread and next(made) > _MOST_MODULES:
+            raise _too_large(file, f"the model has over {_MOST_MODULES:,} modules")
+
+    with torch.nn.modules.module.register_module_module_registration_hook(count):
+        yield
+
+
+def _too_large(file: Path, reason: str) -> FzeroError:
+    return FzeroError(f"{file}: {reason}, too many to plan; mend the file, or give a parameter count")
+
+
+def _ignored_sizes(given: dict[str, Any], config: Any, prefix: str = "") -> Iterator[str]:
+    """transformers keeps a key that it does not know, and takes its default for the size that was meant."""
+    spellings = config.attribute_map
+    known = {name for cls in type(config).__mro__ for name in getattr(cls, "__annotations__", ())}
+    stated = {spellings.get(key, key) for key in given}
+    absent = {name: getattr(config, name, None) for name in sorted(known - stated)}
+    sizes = {name: value for name, value in absent.items() if isinstance(value, int | None)}
+    main = [size for name in _MAIN_SIZES if sizes.get(size := spellings.get(name, name))]
+    sizes |= {name: sizes[size] for name, size in spellings.items() if size in sizes}
+    for key, value in given.items():
+        if isinstance(value, dict) and hasattr(inner := getattr(config, key, None), "attribute_map"):
+            yield from _ignored_sizes(value, inner, f"{prefix}{key}.")
+        elif isinstance(value, int | float) and key not in known and key in vars(config):
+            unknown = f"{prefix + key!r:.80} is not a key of {type(config).__name__}"
+            if near := difflib.get_close_matches(key.lower(), sizes, 1, cutoff=0.8):
+                if (default := sizes[near[0]]) != value:
+                    yield f"{unknown}; did you mean {near[0]}? The plan takes its default, {default}"
+            elif main and type(value) is int and not key.endswith("_id"):
+                yield f"{unknown}; the plan takes the defaults {', '.join(f'{n}={sizes[n]}' for n in main)}"
