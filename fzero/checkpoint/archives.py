@@ -76,6 +76,6 @@ def json_part(values: Mapping[Any, Any]) -> dict[str, Any] | None:
     for key, value in values.items():
         try:
             kept[str(key)] = json.loads(json.dumps(value))
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, RecursionError):
             continue
     return kept or None

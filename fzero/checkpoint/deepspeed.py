@@ -15,6 +15,7 @@ import torch
 
 from fzero.checkpoint import archives
 from fzero.checkpoint.contents import Checkpoint, Stored, joined
+from fzero.checkpoint.files import naming
 from fzero.errors import FzeroError
 
 _SLOTS = {"exp_avg": "mu", "exp_avg_sq": "nu", "max_exp_avg_sq": "max_nu", "momentum_buffer": "momentum"}
@@ -35,6 +36,7 @@ def read(folder: Path) -> Checkpoint:
     stage3 = any(folder.glob("zero_pp_rank_*_model_states.pt"))
     prefix = "bf16_" if any(folder.glob("bf16_zero_pp_rank_*")) else ""
     model_name = "zero_pp_rank_{}_mp_rank_00_model_states.pt" if stage3 else "mp_rank_00_model_states.pt"
+    shard_name = prefix + "zero_pp_rank_{}_mp_rank_00_optim_states.pt"
     first = archives.load(folder / model_name.format(0))
     if first.get("param_shapes") is None:
         raise FzeroError(
@@ -42,8 +44,11 @@ def read(folder: Path) -> Checkpoint:
             f"weights are the state dict under 'module' in {model_name.format(0)}"
         )
     world = first["dp_world_size"]
+    # The last rank's file is looked for first, so that a wild world size fails before it is counted through.
+    with naming("read", last := folder / shard_name.format(world - 1)):
+        last.stat()
     model_files = [folder / model_name.format(rank) for rank in range(world if stage3 else 1)]
-    shard_files = [folder / f"{prefix}zero_pp_rank_{r}_mp_rank_00_optim_states.pt" for r in range(world)]
+    shard_files = [folder / shard_name.format(rank) for rank in range(world)]
     models = [first, *map(archives.load, model_files[1:])]
     shards = [archives.load(path)["optimizer_state_dict"] for path in shard_files]
     counters = _counters(first, shards[0])
@@ -146,7 +151,7 @@ def _counters(model: dict[str, Any], shard: dict[str, Any]) -> dict[str, Any]:
     scaler = vars(shard["loss_scaler"]) if "loss_scaler" in shard else {}
     if "cur_iter" in scaler:  # A dynamic scale. A static one belongs to the configuration.
         counters["loss_scale"] = float(scaler["cur_scale"])
-        counters["grace"] = scaler["cur_hysteresis"]
+        counters["grace"] = max(0, scaler["cur_hysteresis"])
         counters["clean"] = (scaler["cur_iter"] - scaler["last_overflow_iter"] - 1) % scaler["scale_window"]
     return counters
 

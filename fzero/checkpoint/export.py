@@ -1,12 +1,15 @@
 """Streams the weights of a checkpoint into one safetensors file."""
 
-import os
+import re
+import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 import torch
 
-from fzero.checkpoint import archives, files
+from fzero.checkpoint import archives, files, manifest
 from fzero.checkpoint.contents import Checkpoint, Stored
 from fzero.errors import FzeroError
 
@@ -14,8 +17,8 @@ from fzero.errors import FzeroError
 def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) -> Path:
     """Writes the state dict to `out`, or to `out/model.safetensors`. The file appears whole or not at all."""
     target = out if out.suffix == ".safetensors" else out / "model.safetensors"
-    if target.resolve().parent == Path(checkpoint.location).resolve() and target.name.startswith("rank-"):
-        raise FzeroError(f"{target} is a name that the checkpoint itself uses; export to another path")
+    if manifest.is_own_name(target.name) and manifest.is_ours(target.parent):
+        raise FzeroError(f"{target} is a name that a checkpoint itself uses; export to another path")
     archives.check(checkpoint.archives)
     # A tied weight is written under each name: safetensors has no links, and a strict load wants them all.
     streams = [
@@ -23,16 +26,41 @@ def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) 
         for leaf in checkpoint.leaves()
         for name in (leaf.path, *leaf.aliases)
     ]
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    partial = target.with_name(f".{target.name}.fzero-{uuid.uuid4().hex[:12]}.partial")
     with files.naming("write", target):
         target.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(target)
         try:
-            files.write(partial, streams)
-            partial.replace(target)
+            with open(partial, "xb") as held:
+                _lock(held)
+                files.write(partial, streams)
+                partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
         files.sync_directory(target.parent)
     return target
+
+
+def _remove_leftovers(target: Path) -> None:
+    """Frees the space that killed exports took. An export that still runs holds a lock on its file."""
+    # The second form is that of earlier releases, which put their process's id there.
+    names = re.compile(rf"\.(.+\.fzero-[0-9a-f]{{12}}|{re.escape(target.name)}\.[0-9]+)\.partial")
+    for path in target.parent.iterdir():
+        if names.fullmatch(path.name) and not path.is_symlink():
+            with suppress(OSError), open(path, "r+b") as file:
+                if _lock(file):
+                    path.unlink()
+
+
+def _lock(file: IO[bytes]) -> bool:
+    """Locks the file until it is closed. False if another holds it; a file system may have no locks."""
+    import fcntl  # Windows lacks it, and the other commands run there.
+
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _cast(leaf: Stored, dtype: torch.dtype) -> Iterator[torch.Tensor]:

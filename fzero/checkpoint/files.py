@@ -3,6 +3,7 @@
 The safetensors library wants all tensors in memory at once, and knows no checksums.
 """
 
+import errno
 import json
 import math
 import os
@@ -10,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -53,6 +54,20 @@ class Stream:
     chunks: Iterable[torch.Tensor]
 
 
+class Extent(NamedTuple):
+    """A tensor in a file, as a manifest describes it."""
+
+    key: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    offset: int
+    crc32: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 @contextmanager
 def naming(verb: str, path: Path) -> Iterator[None]:
     """Turns the system's errors into errors that name the file."""
@@ -60,6 +75,21 @@ def naming(verb: str, path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise FzeroError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def exists(path: Path) -> bool:
+    """False only if nothing is there. Raises an OSError if something may be, as behind a dangling link."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        for link in (path, *path.parents):
+            if link.is_symlink() and not link.exists():
+                reason = (
+                    f"{link} is a link to {link.readlink()}, which is missing; restore it, or remove the link"
+                )
+                raise OSError(errno.ENOENT, reason) from None
+        return False
+    return True
 
 
 def write(path: Path, streams: Sequence[Stream]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -94,11 +124,15 @@ def _header(streams: Sequence[Stream]) -> bytes:
             raise FzeroError(f"the name {stream.name!r} would be in one file twice; rename that leaf or rule")
         end = offset + math.prod(stream.shape) * stream.dtype.itemsize
         dtype = dtype_name(stream.name, stream.dtype)
-        table[stream.name] = {"dtype": dtype, "shape": stream.shape, "data_offsets": (offset, end)}
+        table[stream.name] = _header_entry(dtype, stream.shape, offset, end)
         offset = end
     text = json.dumps(table, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
+
+
+def _header_entry(dtype: str, shape: tuple[int, ...], begin: int, end: int) -> dict[str, Any]:
+    return {"dtype": dtype, "shape": list(shape), "data_offsets": [begin, end]}
 
 
 def dtype_name(name: str, dtype: torch.dtype) -> str:
@@ -120,40 +154,47 @@ class CheckedFile:
 
     def __init__(self, path: Path, record: dict[str, Any], block: int) -> None:
         self.path, self._record, self._block = path, record, block
-        self._checked = False
+        self._table: dict[str, Any] | None = None
 
-    def check(self) -> None:
-        """Checks the size and the header, once."""
-        if self._checked:
-            return
-        with naming("read", self.path):
-            size = self.path.stat().st_size
-        if size != self._record["bytes"]:
-            raise self._damaged(f"it has {size} bytes, but {self._record['bytes']} were written")
-        header = memoryview(bytearray(self._record["header_bytes"]))
-        self._fetch(0, header)
-        if crc32(header) != self._record["header_crc32"]:
-            raise self._damaged("its header does not match its checksum")
-        self._checked = True
+    def _header(self) -> dict[str, Any]:
+        """The file's own table of its tensors. The first call checks it, and the file's size."""
+        if self._table is None:
+            with naming("read", self.path):
+                size = self.path.stat().st_size
+            if size != self._record["bytes"]:
+                raise self._damaged(f"it has {size} bytes, but {self._record['bytes']} were written")
+            header = bytearray(self._record["header_bytes"])
+            self._fetch(0, memoryview(header))
+            if crc32(header) != self._record["header_crc32"]:
+                raise self._damaged("its header does not match its checksum")
+            try:
+                self._table = dict(json.loads(header[8:]))
+            except (ValueError, TypeError, RecursionError) as error:
+                raise self._damaged("its header is not that of a safetensors file") from error
+        return self._table
 
-    def read(
-        self, name: str, piece: dict[str, Any], dtype: torch.dtype, start: int, stop: int
-    ) -> torch.Tensor:
-        """Elements [start, stop) of a piece."""
-        out = torch.empty(stop - start, dtype=dtype, device="cpu")
-        self.fill(name, piece, start, out)
+    def _check(self, name: str, extent: Extent) -> None:
+        """Checksums cannot show that bytes are read as another tensor, or as another type."""
+        begin = extent.offset - self._record["header_bytes"]
+        expected = _header_entry(DTYPE_NAMES[extent.dtype], extent.shape, begin, begin + extent.nbytes)
+        if self._header().get(extent.key) != expected:
+            raise damaged(self.path.parent, f"its manifest and {self.path.name} disagree about {name}")
+
+    def read(self, name: str, extent: Extent, start: int, stop: int) -> torch.Tensor:
+        """Elements [start, stop) of a tensor in the file."""
+        out = torch.empty(stop - start, dtype=extent.dtype, device="cpu")
+        self.fill(name, extent, start, out)
         return out
 
-    def fill(self, name: str, piece: dict[str, Any], start: int, out: torch.Tensor) -> None:
-        """Reads a piece from element `start` on into `out`. Only the blocks that hold the range are read."""
-        self.check()
+    def fill(self, name: str, extent: Extent, start: int, out: torch.Tensor) -> None:
+        """Reads a tensor from element `start` on into `out`. Only the blocks that hold the range are read."""
+        self._check(name, extent)
         target, begin = _bytes(out), start * out.itemsize
         first, last = begin // self._block, -(-(begin + len(target)) // self._block)
-        low = first * self._block
-        high = min(last * self._block, (piece["stop"] - piece["start"]) * out.itemsize)
+        low, high = first * self._block, min(last * self._block, extent.nbytes)
         data = target if high - low == len(target) else memoryview(bytearray(high - low))
-        self._fetch(piece["offset"] + low, data)
-        if _checksums(data, self._block) != piece["crc32"][first:last]:
+        self._fetch(extent.offset + low, data)
+        if _checksums(data, self._block) != extent.crc32[first:last]:
             raise self._damaged(f"{name} does not match its checksum")
         if data is not target:
             target[:] = data[begin - low : begin - low + len(target)]

@@ -1,74 +1,91 @@
 """Finds the checkpoint that a path means, and opens it with the reader for its format."""
 
 import os
+import warnings
 from pathlib import Path
 
-from fzero.checkpoint import archives, deepspeed, directory, manifest, ort
+from fzero.checkpoint import archives, deepspeed, directory, manifest, ort, schema
 from fzero.checkpoint.contents import Checkpoint, listing
-from fzero.checkpoint.files import naming
+from fzero.checkpoint.files import exists, naming
 from fzero.errors import FzeroError
 
 PathLike = str | os.PathLike[str]
 
 
 def as_path(owner: str, value: object) -> Path:
-    if not isinstance(value, str | os.PathLike) or "://" in str(value):
-        raise FzeroError(f"{owner}: the first argument must be a path in the file system, not {value!r:.80}")
-    return Path(value).absolute()
+    text = os.fsdecode(value) if isinstance(value, str | os.PathLike) else None
+    if text is None or "://" in text or "\0" in text:
+        raise FzeroError(f"{owner}: expected a path in the file system, not {value!r:.80}")
+    return Path(os.path.expanduser(text)).absolute()
 
 
 def find(root: Path, tag: str | int | None = None) -> Path | None:
     """The newest checkpoint in `root`, the one with `tag`, or `root` itself. None if there is none at all."""
     with naming("read", root):
-        if not root.exists():
+        if not exists(root):
             return None
-        if root.is_file() and not _is_checkpoint(root):
-            raise FzeroError(f"{root} is a file; pass the directory of the checkpoint")
-        inner = [] if root.is_file() else sorted(root.iterdir())
-        ours = {old.tag: old.path for old in directory.saved(root)} if inner else {}
-        theirs = {path.name: path for path in inner if deepspeed.holds(path)}
-        latest = root / "latest"
-        if not (ours or theirs or latest.is_file()):
-            if tag is not None and _is_checkpoint(root):
-                raise FzeroError(f"{root} is a single checkpoint; leave out the tag {tag!r}")
-            return root if _is_checkpoint(root) else None
-        if tag is not None:
-            if str(tag) not in (tags := theirs | ours):
+        if root.is_file():
+            if not _is_checkpoint(root):
+                raise FzeroError(f"{root} is a file; pass the directory of the checkpoint")
+            return _single(root, tag)
+        ours, copies = directory.survey(root)
+        theirs = {path.name: path for path in sorted(root.iterdir()) if deepspeed.holds(path)}
+        tags = theirs | {old.tag: old.path for old in (*copies, *ours)}
+        if tag is not None and tags:
+            if str(tag) not in tags:
                 raise FzeroError(f"{root} has no checkpoint with the tag {tag!r}; it has {listing([*tags])}")
             return tags[str(tag)]
+        if copies and (not ours or copies[-1].number > ours[-1].number):
+            warnings.warn(
+                f"{copies[-1].path} is passed over, as fzero did not save it under that name; to read it, "
+                "pass its path or its tag",
+                stacklevel=3,
+            )
         if ours:  # A run that moved over from another tool may save beside that tool's files.
-            return directory.saved(root)[-1].path
-        if latest.is_file():
-            return manifest.inside(root, latest.read_text(errors="replace").strip(), latest)
-        raise FzeroError(
-            f"{root} has no file 'latest'; choose a checkpoint with tag, from {listing([*theirs])}"
-        )
+            return ours[-1].path
+        if exists(latest := root / "latest") and latest.is_file():
+            name = latest.read_text("utf-8-sig", "replace").strip()
+            return manifest.inside(root, name if tag is None else str(tag), latest)
+        if theirs:
+            raise FzeroError(
+                f"{root} has no file 'latest'; choose a checkpoint with tag, from {listing([*theirs])}"
+            )
+        return _single(root, tag) if _is_checkpoint(root) else None
+
+
+def _single(checkpoint: Path, tag: str | int | None) -> Path:
+    if tag is not None:
+        raise FzeroError(f"{checkpoint} is a single checkpoint; leave out the tag {tag!r}")
+    return checkpoint
 
 
 def _is_checkpoint(path: Path) -> bool:
     if path.is_file():
         return path in ort.files(path.parent)
-    ours = any(path.glob("rank-*.safetensors")) or (path / manifest.NAME).exists()
-    return ours or deepspeed.holds(path) or bool(ort.files(path))
+    return manifest.holds(path) or deepspeed.holds(path) or bool(ort.files(path))
 
 
 def read(location: Path) -> Checkpoint:
     """Opens what `find` returned. No tensor is read yet."""
-    if not location.exists():
-        raise FzeroError(f"cannot read {location}: it does not exist")
-    if (location / manifest.NAME).exists() and any(location.glob("rank-*.safetensors")):
-        return manifest.read(location)  # whatever else has been put beside it
+    with naming("read", location):
+        if not exists(location):
+            raise FzeroError(f"cannot read {location}: it does not exist")
+        if manifest.holds(location):
+            return manifest.read(location)  # whatever else has been put beside it
     try:
         if deepspeed.holds(location):
-            return deepspeed.read(location)
-        if paths := [location] if location.is_file() else ort.files(location):
-            return ort.read(paths)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+            checkpoint = deepspeed.read(location)
+        elif paths := [location] if location.is_file() else ort.files(location):
+            checkpoint = ort.read(paths)
+        else:
+            return manifest.read(location)
+        schema.check_counters(checkpoint.counters)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as error:
         raise FzeroError(
             f"{location} is not laid out as DeepSpeed or ORTTrainer writes a checkpoint "
             f"({type(error).__name__}: {error})"
         ) from error
-    return manifest.read(location)
+    return checkpoint
 
 
 def nothing_in(root: Path) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from fzero.checkpoint import background as saves
-from fzero.checkpoint import directory, formats, manifest
+from fzero.checkpoint import directory, formats
 from fzero.checkpoint.share import Share
 from fzero.comm import job
 from fzero.comm.control import ControlGroup
@@ -154,8 +154,7 @@ def _write(control: ControlGroup, share: Share, staging: Path, tag: str, keep: i
         reports, name = control.collect(report), ""
         with control.together("save"):
             if control.rank == 0:
-                manifest.write(staging, share.manifest(reports))
-                name = directory.commit(staging, tag).name
+                name = directory.commit(staging, tag, share.manifest(reports)).name
                 directory.prune(staging.parent, keep)
     except BaseException:
         if control.rank == 0:

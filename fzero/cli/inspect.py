@@ -2,24 +2,24 @@
 
 import argparse
 import json
-from pathlib import Path
 
 from fzero.checkpoint import directory
 from fzero.checkpoint.contents import Checkpoint, Stored
-from fzero.checkpoint.formats import open_checkpoint, verify
+from fzero.checkpoint.formats import as_path, open_checkpoint, verify
 
 HELP = "show what a checkpoint holds, and check it"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("dir", type=Path, help="a checkpoint of fzero, DeepSpeed or ORTTrainer")
+    parser.add_argument("dir", help="a checkpoint of fzero, DeepSpeed or ORTTrainer")
     parser.add_argument("--verify", action="store_true", help="read every tensor against its checksums")
     parser.add_argument("--tag", help="which checkpoint in the directory (default: the newest)")
 
 
 def run(args: argparse.Namespace) -> int:
-    checkpoint = open_checkpoint(args.dir, args.tag)
-    tags = [old.tag for old in directory.saved(args.dir)] if args.dir.is_dir() else []
+    root = as_path("dir", args.dir)
+    checkpoint = open_checkpoint(root, args.tag)
+    tags = [old.tag for old in directory.saved(root)] if root.is_dir() else []
     _print_columns([row for row in [*_summary(checkpoint), ("tags", ", ".join(tags))] if row[1]])
     print()
     rows = [_row(path, slots) for path, slots in checkpoint.partitions().items()]

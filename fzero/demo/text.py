@@ -20,7 +20,7 @@ def read_text(path: str | os.PathLike[str] | None = None, at_least: int = 2) -> 
         data = "\n".join(dict.fromkeys(prose)).encode()
     else:
         try:
-            data = Path(path).read_bytes()
+            data = Path(os.path.expanduser(path)).read_bytes()
         except OSError as error:
             raise FzeroError(f"cannot read the text {path}: {error.strerror}") from error
     if len(data) < at_least:

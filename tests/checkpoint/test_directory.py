@@ -5,7 +5,7 @@ from fzero.errors import FzeroError
 
 
 def add(root, tag, keep=None):
-    directory.commit(directory.begin(root), tag)
+    directory.commit(directory.begin(root), tag, {"files": {}})
     directory.prune(root, keep)
     return [old.tag for old in directory.saved(root)]
 
@@ -54,4 +54,4 @@ def test_a_save_that_another_job_has_begun_to_clear_cannot_commit(tmp_path, monk
     monkeypatch.setattr(directory, "discard", lambda folder: (folder / "rank-00000.safetensors").unlink())
     directory.begin(tmp_path)
     with pytest.raises(FzeroError, match="cannot write"):
-        directory.commit(staging, "a")
+        directory.commit(staging, "a", {"files": {}})

@@ -29,9 +29,9 @@ def stored(tmp_path):
     record, places = files.write(
         path, [files.Stream("w", values.shape, values.dtype, values.split(2 * BLOCK))]
     )
-    piece = {"start": 0, "stop": len(values), **places["w"]}
+    extent = files.Extent("w", values.dtype, values.shape, **places["w"])
     file = files.CheckedFile(path, record, files.BLOCK_BYTES)
-    return values, path, lambda start, stop: file.read("w", piece, values.dtype, start, stop)
+    return values, path, lambda start, stop: file.read("w", extent, start, stop)
 
 
 def test_any_range_reads_back(stored):
