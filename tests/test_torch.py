@@ -1,0 +1,124 @@
+"""One test for each private part of torch that fzero uses, so a failure names what a new torch changed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import fzero as fz
+from fzero import _torch
+
+SOURCE = Path(fz.__file__).parent
+PRIVATE = re.compile(
+    r"(torch|Tensor|dist|nn)(\.\w+)*\._[a-zA-Z]"
+    r"|\._(parameters|buffers|version|schema|orig_mod|call_impl|compiled_call_impl|backward_hooks)\b"
+)
+
+
+def test_no_other_module_uses_torchs_private_api():
+    found = [
+        f"{path.relative_to(SOURCE)}: {line.strip()}"
+        for path in SOURCE.rglob("*.py")
+        for line in path.read_text().splitlines()
+        if path.name != "_torch.py" and PRIVATE.search(re.sub(r"self\._\w+|_torch\.", "", line))
+    ]
+    assert not found
+
+
+def test_shares_memory_sees_views_even_on_the_meta_device():
+    for base in (torch.ones(4), torch.ones(4, device="meta")):
+        assert _torch.shares_memory(base[2:], base) and not _torch.shares_memory(base.clone(), base)
+
+
+def test_times_written_counts_writes_through_views_and_data_starts_again():
+    base = torch.ones(4)
+    base[1:].add_(1)
+    assert (_torch.times_written(base), _torch.times_written(base.data)) == (1, 0)
+
+
+def test_copy_on_write_parts_from_its_source_at_a_write():
+    source = torch.ones(4)
+    _torch.copy_on_write(source).add_(1)
+    _torch.copy_on_write(source).numpy()[:] = 5
+    assert source.eq(1).all()
+
+
+def test_concatenate_flattens_tensors_of_any_shape():
+    assert _torch.concatenate([torch.eye(2), torch.tensor(3.0)]).tolist() == [1, 0, 0, 1, 3]
+
+
+def test_make_subclass_shares_memory_and_no_torch_function_gives_plain_results():
+    kind, values = type("Plain", (Tensor,), {"__torch_function__": _torch.no_torch_function}), torch.ones(2)
+    view = _torch.make_subclass(kind, values, True)
+    assert view.requires_grad and view.data_ptr() == values.data_ptr() and type(view + 1) is Tensor
+
+
+def test_without_torch_function_passes_over_a_subclass():
+    view = torch.ones(2).as_subclass(type("Wrapping", (Tensor,), {}))
+    with _torch.without_torch_function():
+        assert type(view + 1) is Tensor
+
+
+def test_forbid_data_ptr_makes_cpp_raise_on_a_lazy_tensor():
+    def pointer(params):
+        with pytest.raises(RuntimeError, match="Cannot access data pointer"):
+            Tensor.data_ptr(params["w"][1:])  # as an extension does, it passes over the Python method
+        return Tensor.data_ptr(fz.materialize(params["w"]))
+
+    assert fz.evaluate(pointer, fz.init(fz.shard_optimizer(fz.zero(3)), {"w": torch.ones(4)})) > 0
+
+
+def test_dispatch_modes_show_that_they_are_active():
+    with type("Mode", (_torch.TorchDispatchMode,), {"__torch_dispatch__": lambda *args: None})():
+        assert _torch.is_in_torch_dispatch_mode()
+    assert not _torch.is_in_torch_dispatch_mode()
+
+
+def test_written_arguments_reads_an_operators_schema():
+    aten = torch.ops.aten
+    assert isinstance(aten.add.out, _torch.Operator)
+    found = [_torch.written_arguments(op) for op in (aten.add_.Tensor, aten.add.out, aten.view.default)]
+    assert found == [{0: "self"}, {3: "out"}, {}]
+
+
+def test_can_hook_saved_tensors_is_false_inside_other_hooks_and_torch_func():
+    seen = [_torch.can_hook_saved_tensors()]
+    with torch.autograd.graph.save_on_cpu():
+        seen.append(_torch.can_hook_saved_tensors())
+    torch.func.grad(lambda x: seen.append(_torch.can_hook_saved_tensors()) or x)(torch.ones(()))
+    assert seen == [True, False, False]
+
+
+def test_a_modules_own_tables_are_live():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    _torch.own_parameters(norm)["weight"] = _torch.own_buffers(norm)["running_mean"] = swapped = torch.ones(2)
+    assert norm.weight is norm.running_mean is vars(norm)[_torch.PARAMETERS]["weight"] is swapped
+    assert _torch.unsaved_buffers(norm) == {"cache"} and isinstance(norm, _torch.NormBase)
+
+
+def test_wrap_call_runs_around_a_modules_hooks():
+    layer = nn.Identity()
+    layer.register_forward_hook(lambda module, args, output: output + 1)
+    _torch.wrap_call(layer, lambda module, call, x: call(x) * 10)
+    assert layer(1) == 20
+
+
+def test_refresh_rnn_lets_go_of_weights_that_were_swapped_out():
+    rnn = nn.RNN(2, 2)
+    _torch.own_parameters(rnn)["weight_ih_l0"] = swapped = torch.ones(2, 2)
+    _torch.refresh_rnn(rnn)
+    assert any(weight is swapped for weight in rnn._flat_weights)
+
+
+def test_compiled_modules_and_functions_are_recognised_and_untraced_hides_from_them():
+    layer, other = nn.Identity(), nn.Tanh()
+    wrapper = torch.compile(layer, backend="eager")
+    assert _torch.compiled_inner(wrapper) is layer and _torch.compiled_inner(layer) is None
+    assert _torch.compiled_inner(_torch.compile_like(wrapper, other)) is other
+    hidden = _torch.untraced(lambda: torch.compiler.is_compiling())
+    compiled = torch.compile(lambda: (torch.compiler.is_compiling(), hidden()), backend="eager")
+    assert _torch.is_compiled_function(compiled) and not _torch.is_compiled_function(hidden)
+    assert compiled() == (True, False)
