@@ -10,9 +10,9 @@ from torch import Tensor
 
 from fzero.api.call import open_call
 from fzero.errors import FzeroError, RankError
-from fzero.grads.batch import Microbatches, arguments_to_device, map_leaves, split_any, to_device
+from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.loss import LossSums, read_loss
-from fzero.params.context import CallContext, stores_in
+from fzero.params.context import CallContext, map_leaves, stores_in
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of
 from fzero.transforms.recipe import Accumulate

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
 
-import optree
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
-from fzero.layout.tree import GLOBAL_NAMESPACE
+from fzero.layout.tree import register_node
 from fzero.params.context import CallContext, stores_in
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, consume, store_of
@@ -142,29 +141,23 @@ def make_step(tx: Chains, loss_fn: LossFn, *, donate: bool = True) -> Callable[.
 
 
 @dataclass(frozen=True)
-class _Carry:
-    """Holds the outcome without making it count when `tree_map` compares two structures."""
-
-    outcome: Outcome = field(compare=False, repr=False)
+class _Structure:
+    paths: tuple[str, ...]
+    outcome: Outcome | None = field(compare=False, repr=False)  # so two steps' gradients map together
 
 
 class Gradients(dict[str, Tensor]):
     """A dict by path that also carries the loss and the buffer updates to `apply_gradients`."""
 
-    carry: _Carry
+    def __init__(self, items: Iterable[tuple[str, Tensor]] = (), outcome: Outcome | None = None) -> None:
+        super().__init__(items)
+        self.outcome = outcome
 
 
-def _gradients(carry: _Carry, items: Iterable[tuple[str, Tensor]]) -> Gradients:
-    grads = Gradients(items)
-    grads.carry = carry
-    return grads
-
-
-optree.register_pytree_node(
-    Gradients,  # type: ignore[arg-type]
-    lambda grads: (tuple(grads.values()), (grads.carry, tuple(grads)), tuple(grads)),  # type: ignore[attr-defined]
-    lambda meta, values: _gradients(meta[0], zip(meta[1], values, strict=True)),  # type: ignore[index,arg-type,return-value]
-    namespace=GLOBAL_NAMESPACE,
+register_node(
+    Gradients,
+    lambda grads: (tuple(grads.values()), _Structure(tuple(grads), grads.outcome), tuple(grads)),
+    lambda structure, values: Gradients(zip(structure.paths, values, strict=True), structure.outcome),
 )
 
 
@@ -195,7 +188,7 @@ def _read_gradients(handle: GradHandle) -> Gradients:
     store = handle.store
     with store.disk_errors("value_and_grad"):
         shapes = {path: store.tensors[path, "param"].local_shape for path in store.plan.leaf_index}
-        return _gradients(_Carry(handle.outcome), ((p, handle.share(p).view(shapes[p])) for p in shapes))
+        return Gradients(((path, handle.share(path).view(shapes[path])) for path in shapes), handle.outcome)
 
 
 def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) -> tuple[Any, Metrics | Any]:
@@ -215,9 +208,7 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
         if len(chains.unpack(grads)) != len(stores):
             raise FzeroError(f"{len(stores)} states need a tuple of as many gradients")
         for store, each in zip(stores, chains.unpack(grads), strict=True):
-            handles.append(
-                write_gradients(store, each, each.carry.outcome if isinstance(each, Gradients) else None)
-            )
+            handles.append(write_gradients(store, each, getattr(each, "outcome", None)))
     except Exception as raised:
         error = raised
     open_call(control_of(states), "apply_gradients", stores, error=error)

@@ -37,9 +37,8 @@ def _join(state: TrainState, choose: Callable[[Store], Chosen], device: Any) -> 
     for tensor, share in chosen.items():
         with store.disk_errors("unshard") if divided else nullcontext():
             own = {tensor: tensor.share() if share is None else share}
-        joined[tensor.path] = redistribute(store.topology, own, SHARES, WHOLE)[tensor].to(
-            device or store.device
-        )
+        whole = redistribute(store.topology, own, SHARES, WHOLE)[tensor]
+        joined[tensor.path] = whole.to(device or store.device)
     return joined
 
 

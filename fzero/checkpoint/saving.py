@@ -167,6 +167,17 @@ def _topic(store: Store) -> str:
     return f"save/{store.plan.digest}/{store.history.calls}"
 
 
+def _post(control: ControlGroup, topic: str, news: dict[str, Any]) -> None:
+    """Leaves `news` for any rank that cares to look. It waits for nobody."""
+    if not control.alone:
+        job.board().append(topic, json.dumps(news) + "\n")  # type: ignore[attr-defined]
+
+
+def _posts(topic: str) -> list[dict[str, Any]]:
+    board = job.board()
+    return [json.loads(line) for line in board.get(topic).splitlines()] if board.check([topic]) else []
+
+
 def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) -> Callable[[], Path]:
     control, topic, ticket = store.topology.control, _topic(store), uuid.uuid4().hex
 
@@ -174,18 +185,20 @@ def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) ->
         try:
             return action()
         except Exception as error:
-            control.post(topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
+            _post(control, topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
             raise
 
     request, share = reporting(prepare)
-    control.post(topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
+    _post(control, topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
 
     def finish() -> Path:
         path = _write(
             ControlGroup(alone=True), share, directory.begin(request.root), request.tag, request.keep
         )
-        control.post(
-            topic, {"id": ticket, "name": path.name, "number": directory.saved(request.root)[-1].number}
+        _post(
+            control,
+            topic,
+            {"id": ticket, "name": path.name, "number": directory.saved(request.root)[-1].number},
         )
         return path
 
@@ -215,7 +228,7 @@ def _outcome(control: ControlGroup, topic: str, request: _Request) -> dict[str, 
 
     def news() -> list[dict[str, Any]]:
         merged: dict[str, dict[str, Any]] = {}
-        for post in control.posts(topic):
+        for post in _posts(topic):
             merged.setdefault(post["id"], {}).update(post)
         return [post for ticket, post in merged.items() if ticket not in _followed]
 

@@ -91,9 +91,7 @@ class Agenda:
         `memory[key]` holds the lists of the last rounds. With `repeats` the block may make any number of
         passes, as in decoding: the list then starts empty, and each vote adds the rest of one pass.
         """
-        recent = [
-            order for order in memory.get(key, ()) if all(0 <= code < len(self._tasks) for code in order)
-        ]
+        recent = [order for order in memory.get(key, ()) if max(order, default=0) < len(self._tasks)]
         if repeats:
             self._begin((), merge(recent) or range(len(self._tasks)))
         else:

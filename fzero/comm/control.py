@@ -1,11 +1,10 @@
 """Agreement among ranks. Votes run on the host, so they never wait for a device."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -137,17 +136,6 @@ class ControlGroup:
         if not self.alone:
             job.transfer(dist.broadcast_object_list, box, 0, self._host, HOST)
         return box[0]
-
-    def post(self, topic: str, value: Any) -> None:
-        """Leaves a JSON value for any rank that cares to look. It waits for nobody."""
-        if not self.alone:
-            job.board().append(topic, json.dumps(value) + "\n")  # type: ignore[attr-defined]
-
-    def posts(self, topic: str) -> list[Any]:
-        """What has been posted so far, oldest first."""
-        if self.alone or not (board := job.board()).check([topic]):
-            return []
-        return [json.loads(line) for line in board.get(topic).splitlines()]
 
     def _shared(self, error: Exception | None) -> RankError:
         """The error of the lowest rank that has one, rebuilt so that it is the same on all ranks."""

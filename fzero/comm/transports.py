@@ -104,6 +104,5 @@ class Pairwise(Transport):
 
 def choose(device_type: str, ranks: int) -> type[Transport]:
     """The transport for a group of this many ranks. All of them must come to the same answer."""
-    return (
-        Pairwise if device_type == "cpu" and ranks <= _PAIRWISE_RANKS and not native_forced() else Transport
-    )
+    pairwise = device_type == "cpu" and ranks <= _PAIRWISE_RANKS and not native_forced()
+    return Pairwise if pairwise else Transport

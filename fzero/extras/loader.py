@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras.workers import start_workers
-from fzero.grads.batch import LoaderBatch, Microbatches
+from fzero.grads.batch import Microbatches, columns_of, cut_rows
 
 
 class Loader:
@@ -127,7 +127,7 @@ class Loader:
             batch = list(itertools.islice(loaded, len(mine)))
             self._move_to(epoch, start + self._batch_size)
             yield (
-                LoaderBatch(batch[0], len(mine[0]), self._micro_size)
+                _Collated(batch[0], len(mine[0]), self._micro_size)
                 if self._whole and mine
                 else Microbatches(batch)
             )
@@ -150,3 +150,30 @@ class _Indices:
 
     def __iter__(self) -> Iterator[list[int]]:
         return self.source
+
+
+class _Collated(Microbatches):
+    """A rank's part of a loader's batch, collated in one piece, which a step may still divide.
+
+    It has `rows` samples, of the `most` that a rank ever gets. Microbatches are sized for `most`, so a short
+    batch gives fewer of them, not smaller ones.
+    """
+
+    def __init__(self, batch: Any, rows: int, most: int) -> None:
+        super().__init__([batch])
+        self.rows, self.most = rows, most
+
+    def _split(self, k: int) -> list[Any]:
+        (batch,), rows, size = self, self.rows, -(-self.most // k)
+        if rows <= size:
+            return [batch]
+        fix = f"give the Loader accumulation_steps={k}, and it collates each microbatch by itself"
+        if not (columns := columns_of(batch)):
+            raise FzeroError(f"accumulate({k}) finds no rows in this {type(batch).__name__}; {fix}")
+        for name, column in columns.items():
+            if len(column) != rows:
+                raise FzeroError(
+                    f"accumulate({k}) cannot split {name}, of length {len(column)}, among {rows} samples; "
+                    + fix
+                )
+        return cut_rows(batch, lambda column: [column[at : at + size] for at in range(0, rows, size)])

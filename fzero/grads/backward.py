@@ -128,9 +128,8 @@ class Backward:
             loss, aux = self._sums.means(sums, view.store.plan.report_dtype)
             buffers = view.buffers.merge(had_data, ranks_with_data[0])
             outcome = Outcome(loss, count, aux, self._scale, buffers, rounds)
-            handles.append(
-                GradHandle(view.store, factor * view.store.plan.sharding.predivide, leaf_squares, outcome)
-            )
+            predivide = view.store.plan.sharding.predivide
+            handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome))
         return handles
 
 

@@ -1,7 +1,6 @@
 """Batches: how one is split into microbatches, and how ranks with unequal amounts of data stay in step."""
 
 import itertools
-import operator
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import UnionType
@@ -14,7 +13,7 @@ from torch import Tensor
 
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
-from fzero.params.context import is_state
+from fzero.params.context import map_leaves
 from fzero.storage.device import upload
 
 
@@ -46,17 +45,12 @@ class Microbatches:
     def __repr__(self) -> str:
         return f"Microbatches({list(self._parts)!r})"
 
-
-class LoaderBatch(Microbatches):
-    """A rank's part of a loader's batch, collated in one piece, which `split` may still divide.
-
-    It has `rows` samples, of the `most` that a rank ever gets. Microbatches are sized for `most`, so a short
-    batch gives fewer of them, not smaller ones.
-    """
-
-    def __init__(self, batch: Any, rows: int, most: int) -> None:
-        super().__init__([batch])
-        self.rows, self.most = rows, most
+    def _split(self, k: int) -> list[Any]:
+        if len(self) > k:
+            raise FzeroError(
+                f"the batch has {len(self)} microbatches, but the chain allows {k}; raise accumulate(k)"
+            )
+        return list(self)
 
 
 def lockstep(batches: Iterable[Any]) -> Iterator[Any]:
@@ -101,14 +95,8 @@ def split(batch: Any, k: int) -> list[Any]:
     Such a list must be as long as a tensor of the batch. Any other leaf, a `torch.Size` too, goes whole to
     each microbatch.
     """
-    if isinstance(batch, LoaderBatch) and batch.rows > (size := -(-batch.most // k)):
-        return _cut_loaded(next(iter(batch)), batch.rows, size, k)
     if isinstance(batch, Microbatches):
-        if len(batch) > k:
-            raise FzeroError(
-                f"the batch has {len(batch)} microbatches, but the chain allows {k}; raise accumulate(k)"
-            )
-        return list(batch)
+        return batch._split(k)
     return [batch] if k == 1 else _cut_evenly(batch, k)
 
 
@@ -117,20 +105,8 @@ def split_any(batch: Any, k: int) -> list[Any]:
     return split(batch, max(k, len(batch)) if isinstance(batch, Microbatches) else k)
 
 
-def _cut_loaded(batch: Any, rows: int, size: int, k: int) -> list[Any]:
-    fix = f"give the Loader accumulation_steps={k}, and it collates each microbatch by itself"
-    if not (columns := _columns(batch)):
-        raise FzeroError(f"accumulate({k}) finds no rows in this {type(batch).__name__}; {fix}")
-    for name, column in columns.items():
-        if len(column) != rows:
-            raise FzeroError(
-                f"accumulate({k}) cannot split {name}, of length {len(column)}, among {rows} samples; {fix}"
-            )
-    return _cut(batch, lambda column: [column[at : at + size] for at in range(0, rows, size)])
-
-
 def _cut_evenly(batch: Any, k: int) -> list[Any]:
-    fix, columns = "or pass fz.Microbatches([...])", _columns(batch)
+    fix, columns = "or pass fz.Microbatches([...])", columns_of(batch)
     if not (counts := {len(column) for column in columns.values() if _is_array(column)}):
         raise FzeroError(
             f"accumulate({k}) finds no tensor in this {type(batch).__name__}; use a dict or tuple, {fix}"
@@ -145,20 +121,17 @@ def _cut_evenly(batch: Any, k: int) -> list[Any]:
             raise FzeroError(
                 f"accumulate({k}) cannot split {name} of {count} rows; use a multiple of {k}, {fix}"
             )
-    return _cut(batch, lambda x: [x[i * len(x) // k : (i + 1) * len(x) // k] for i in range(k)])
+    return cut_rows(batch, lambda x: [x[i * len(x) // k : (i + 1) * len(x) // k] for i in range(k)])
 
 
-def _columns(batch: Any) -> dict[str, Any]:
+def columns_of(batch: Any) -> dict[str, Any]:
     """The parts of `batch` that have rows, under the names that its owner would write."""
     accessors, leaves, _ = optree.tree_flatten_with_accessor(_plain(batch), _has_rows)
-    return {
-        accessor.codify("batch").replace("'", '"'): leaf
-        for accessor, leaf in zip(accessors, leaves, strict=True)
-        if _has_rows(leaf)
-    }
+    found = zip(accessors, leaves, strict=True)
+    return {way.codify("batch").replace("'", '"'): leaf for way, leaf in found if _has_rows(leaf)}
 
 
-def _cut(batch: Any, pieces: Callable[[Any], list[Any]]) -> list[Any]:
+def cut_rows(batch: Any, pieces: Callable[[Any], list[Any]]) -> list[Any]:
     leaves, treespec = optree.tree_flatten(_plain(batch), _has_rows)
     cuts = [pieces(leaf) if _has_rows(leaf) else itertools.repeat(leaf) for leaf in leaves]
     parts = [treespec.unflatten(part) for part in zip(*cuts, strict=False)]
@@ -179,13 +152,6 @@ def to_device(
         return upload(leaf, device, dtype if leaf.is_floating_point() else None)
 
     return map_leaves(move, batch)
-
-
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Like `tree_map`, but states are leaves, and a tree in which nothing changes stays the same object."""
-    leaves, treespec = optree.tree_flatten(tree, is_state)
-    moved = [fn(leaf) for leaf in leaves]
-    return tree if all(map(operator.is_, moved, leaves)) else treespec.unflatten(moved)
 
 
 def arguments_to_device(args: tuple[Any, ...], device: torch.device) -> Any:

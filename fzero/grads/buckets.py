@@ -135,9 +135,8 @@ class Buckets:
         self.any_arrived = True
         if unit not in self._arrived and unit not in self._in_place:
             borrowed = [other for other in self._arrived if other not in self._in_place]
-            while (
-                borrowed and sum(u.numel for u in (unit, *borrowed)) > self._store.plan.budgets.bucket_numel
-            ):
+            room = self._store.plan.budgets.bucket_numel - unit.numel
+            while borrowed and sum(other.numel for other in borrowed) > room:
                 self._send(borrowed.pop(0))
         return self._arrived[unit]
 

@@ -44,11 +44,8 @@ def _one_number(value: object) -> bool:
 
 
 def _show(value: object) -> str:
-    return (
-        f"a tensor of shape {tuple(value.shape)}"
-        if isinstance(value, Tensor)
-        else f"a {type(value).__name__}"
-    )
+    shown = f"tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+    return f"a {shown}"
 
 
 def read_loss(result: Any, device: torch.device) -> Loss:

@@ -33,10 +33,8 @@ class Reducer:
     def __init__(self, view: StateView, agenda: Agenda) -> None:
         self._store, self._plan, self._pool = view.store, view.store.plan, view.store.grad_pool
         self._squares = no_squares(view.store.topology)
-        self._on_device, self._offloader = (
-            DeviceSink(view.store),
-            GradOffloader(view.store, agenda, self._squares),
-        )
+        self._on_device = DeviceSink(view.store)
+        self._offloader = GradOffloader(view.store, agenda, self._squares)
         self._in_flight: deque[_InFlight] = deque()
         codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in self._plan.trained}
         self.buckets = Buckets(view, agenda, codes)

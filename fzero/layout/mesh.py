@@ -31,9 +31,8 @@ class Mesh:
                 "mesh must map axis names to sizes, as {'node': 2, 'gpu': 8} does, or be a torch DeviceMesh, "
                 f"not {mesh!r}"
             )
-        return Mesh(
-            tuple(mesh.mesh.flatten().tolist()), tuple(mesh.mesh.shape), tuple(mesh.mesh_dim_names or ())
-        )
+        grid, names = mesh.mesh, mesh.mesh_dim_names or ()
+        return Mesh(tuple(grid.flatten().tolist()), tuple(grid.shape), tuple(names))
 
     @staticmethod
     def flat(world_size: int) -> "Mesh":

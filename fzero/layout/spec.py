@@ -42,7 +42,7 @@ class Disk:
     def __post_init__(self) -> None:
         if not isinstance(self.path, str | os.PathLike):
             raise FzeroError(f"Disk: path must name a directory, not {self.path!r}")
-        object.__setattr__(self, "path", os.fspath(self.path))
+        object.__setattr__(self, "path", os.path.expanduser(self.path))
         for name in ("block_bytes", "queue_depth", "threads", "buffer_count", "buffer_bytes", "cache_bytes"):
             low = 0 if name == "cache_bytes" else 1
             object.__setattr__(self, name, check_count("Disk", name, getattr(self, name), low=low))

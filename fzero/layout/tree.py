@@ -16,8 +16,6 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fzero.errors import FzeroError
 
 Kind = Literal["trained", "frozen", "buffer"]
-# optree has no public name for the namespace that plain `optree.tree_map` reads.
-GLOBAL_NAMESPACE: Any = vars(optree.registry)["__GLOBAL_NAMESPACE"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +51,15 @@ class Buffer:
     persistent: bool = True
 
 
-optree.register_pytree_node(
-    Frozen,  # type: ignore[arg-type]
-    lambda node: ((node.value,), None),  # type: ignore[attr-defined]
-    lambda _, children: Frozen(*children),  # type: ignore[arg-type,return-value]
-    namespace=GLOBAL_NAMESPACE,
-)
-optree.register_pytree_node(
-    Buffer,  # type: ignore[arg-type]
-    lambda node: ((node.value,), node.persistent),  # type: ignore[attr-defined]
-    lambda persistent, children: Buffer(*children, persistent),  # type: ignore[arg-type,return-value,call-arg]
-    namespace=GLOBAL_NAMESPACE,
-)
+def register_node(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
+    """Makes `kind` a node for plain `optree.tree_map`, whose namespace has no public name."""
+    namespace = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+    optree.register_pytree_node(kind, flatten, unflatten, namespace=namespace)
+
+
+register_node(Frozen, lambda node: ([node.value], None), lambda _, values: Frozen(*values))
+register_node(Buffer, lambda node: ([node.value], node.persistent), lambda flag, x: Buffer(x[0], flag))
+_MARKS: dict[type, Kind] = {Frozen: "frozen", Buffer: "buffer"}
 
 
 @dataclass(frozen=True)
@@ -159,11 +154,8 @@ def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[tuple[Any, ...]], list
     """Keys, leaves and structure. Named tuples give their field names, and dicts keep their order."""
     with optree.dict_insertion_ordered(True, namespace="fzero"):
         accessors, values, treespec = optree.tree_flatten_with_accessor(tree, is_leaf, namespace="fzero")
-    return (
-        [tuple(getattr(step, "field", step.entry) for step in each) for each in accessors],
-        values,
-        treespec,
-    )
+    keys = [tuple(getattr(step, "field", step.entry) for step in each) for each in accessors]
+    return keys, values, treespec
 
 
 def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
@@ -199,9 +191,7 @@ def _with_plain_keys(node: Any) -> Any:
 
 
 def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
-    kind: Kind = (
-        "frozen" if isinstance(value, Frozen) else "buffer" if isinstance(value, Buffer) else "trained"
-    )
+    kind: Kind = next((kind for mark, kind in _MARKS.items() if isinstance(value, mark)), "trained")
     tensor = value if kind == "trained" else value.value
     if not isinstance(tensor, Tensor):
         fix = "fz.from_module(module)" if isinstance(tensor, torch.nn.Module) else "torch.as_tensor"
@@ -222,9 +212,8 @@ def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
 
 
 def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:
-    listed = (
-        tuple(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else (patterns,)
-    )
+    several = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    listed: tuple[Any, ...] = tuple(patterns) if several else (patterns,)
     if not all(isinstance(pattern, str) for pattern in listed):
         raise FzeroError(f"{owner} takes globs over leaf paths, such as '*.bias', not {patterns!r}")
     return listed

@@ -153,16 +153,13 @@ def pack(
         name = leaf.path if policy.sparse else names.get(leaf.path)
         group, size = filling.get((policy, name), ([], 0))
         full = size + leaf.numel > capacity(policy)
-        if not group or (
-            name is None and (full or (size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])))
-        ):
+        new_layer = size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])
+        if not group or (name is None and (full or new_layer)):
             group, size = [], 0
             groups.append(group)
         group.append(leaf)
         filling[policy, name] = (group, size + leaf.numel)
-    return tuple(
-        _lay_out(index, group, policies[group[0].path], position) for index, group in enumerate(groups)
-    )
+    return tuple(_lay_out(i, group, policies[group[0].path], position) for i, group in enumerate(groups))
 
 
 def layer_of(leaf: Leaf) -> str:
@@ -180,10 +177,8 @@ def _lay_out(
         end = start + leaf.numel
         segments.append(Segment(leaf, start, end))
     shard, shards = position(policy.spec.axis) if sharded_parts(policy.spec) else (0, 1)
-    numel = round_up(
-        max(end, 1), shards * (PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards))
-    )
-    return Unit(index, policy, tuple(segments), numel, shard, shards)
+    alignment = PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards)
+    return Unit(index, policy, tuple(segments), round_up(max(end, 1), shards * alignment), shard, shards)
 
 
 def _alignment(numel: int) -> int:

@@ -56,11 +56,8 @@ def _placements(leaf: Leaf, spec: ShardSpec, mesh: Mesh, small: bool) -> ShardSp
         )
     if small and isinstance(spec.params, Sharded):
         spec = ShardSpec(optimizer=spec.optimizer)
-    return (
-        ShardSpec(spec.params)
-        if leaf.kind == "frozen"
-        else ShardSpec(spec.params, spec.grads, spec.optimizer)
-    )
+    trained = leaf.kind == "trained"
+    return ShardSpec(spec.params, spec.grads, spec.optimizer) if trained else ShardSpec(spec.params)
 
 
 def _dtypes(leaf: Leaf, precision: Precision, kept: bool) -> tuple[torch.dtype, torch.dtype, torch.dtype]:

@@ -11,15 +11,8 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from fzero._torch import (
-    NormBase,
-    own_buffers,
-    own_parameters,
-    refresh_rnn,
-    unsaved_buffers,
-    untraced,
-    wrap_call,
-)
+from fzero import _torch
+from fzero._torch import own_buffers, own_parameters
 from fzero.errors import FzeroError
 from fzero.layout.tree import Buffer, Frozen, Origin, as_patterns, module_key, no_match
 from fzero.nn.initializers import initialize
@@ -66,7 +59,9 @@ def from_module(
         embedding = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
         origin = Origin(name, tuple(aliases), embedding, _is_mixed(layer), partial(initialize, scratch, name))
         if attribute in own_buffers(layer):
-            params[module_key(tensor, origin)] = Buffer(tensor, attribute not in unsaved_buffers(layer))
+            params[module_key(tensor, origin)] = Buffer(
+                tensor, attribute not in _torch.unsaved_buffers(layer)
+            )
         else:
             params[module_key(tensor, origin)] = tensor if tensor.requires_grad else Frozen(tensor)
     return params, apply
@@ -114,7 +109,7 @@ class Apply:
         tensors = self._tensors(params)
         return self._bind(tensors, _bindings(tensors), training)
 
-    @untraced  # or a compiled loss would be compiled again for each step's new tensors
+    @_torch.untraced  # or a compiled loss would be compiled again for each step's new tensors
     def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, torch.dtype | None]:
         """The bound module and the dtype of its inputs. A call binds once."""
         tensors = self._tensors(params)
@@ -157,7 +152,7 @@ class Apply:
             if isinstance(block, nn.RNNBase):  # on a GPU this method would move the weights out of the state
                 vars(block)["flatten_parameters"] = _do_nothing
             if any(isinstance(weight, Lazy) for weight in block.parameters()):
-                wrap_call(block, _with_memory)
+                _torch.wrap_call(block, _with_memory)
         if bindings:
             if self._cyclic:
                 bindings.in_cycles += tensors
@@ -173,7 +168,7 @@ def _do_nothing() -> None:
 def _is_mixed(layer: nn.Module) -> bool:
     """Whether its kernel takes 16-bit inputs, but wants its weights in fp32 like its running statistics."""
     mean = own_buffers(layer).get("running_mean")
-    return isinstance(layer, NormBase) and mean is not None and mean.dtype == torch.float32
+    return isinstance(layer, _torch.NormBase) and mean is not None and mean.dtype == torch.float32
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -222,4 +217,4 @@ def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kw
                 table[name] = lazy
             for each in modules:
                 if isinstance(each, nn.RNNBase):
-                    refresh_rnn(each)
+                    _torch.refresh_rnn(each)

@@ -1,6 +1,7 @@
 """The context of one call: its agenda, and its views of the states that it was given."""
 
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -21,6 +22,13 @@ def is_state(node: object) -> bool:
     return isinstance(node, TrainState)
 
 
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """Like `tree_map`, but states are leaves, and a tree in which nothing changes stays the same object."""
+    leaves, treespec = optree.tree_flatten(tree, is_state)
+    mapped = [fn(leaf) for leaf in leaves]
+    return tree if all(map(operator.is_, mapped, leaves)) else treespec.unflatten(mapped)
+
+
 def stores_in(args: Any) -> list[Store]:
     return [store_of(leaf) for leaf in optree.tree_leaves(args, is_state) if is_state(leaf)]
 
@@ -36,7 +44,6 @@ class CallContext(ExitStack):
         self.agenda, self._args = Agenda(stores[0].topology.control, call), args
         self.callback(self.agenda.close)
         self.views: list[StateView] = []
-        self._holds_states = [bool(stores_in((arg,))) for arg in args]
         with torch.inference_mode(False):
             for index, store in enumerate([*stores, *stores_in(args)]):
                 self.views.append(StateView(store, self.agenda, training=training and index < len(stores)))
@@ -49,12 +56,7 @@ class CallContext(ExitStack):
     def args(self) -> list[Any]:
         """The caller's arguments, with each state replaced by its params."""
         views = iter(self._read_only)
-        return [
-            optree.tree_map(lambda x: next(views).params() if is_state(x) else x, arg, is_leaf=is_state)
-            if holds_states
-            else arg
-            for arg, holds_states in zip(self._args, self._holds_states, strict=True)
-        ]
+        return [map_leaves(lambda x: next(views).params() if is_state(x) else x, arg) for arg in self._args]
 
     @property
     def lazy(self) -> bool:

@@ -1,6 +1,7 @@
 """A state's leaves as the caller's function sees them, for the length of one call."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -27,11 +28,8 @@ class StateView:
         self.gatherer, self.buffers = Gatherer(store, agenda), Buffers(store)
         self._replicated: list[ParamView] = []
         self.leaves = {unit: self._view(unit) for unit in store.plan.units}  # in the order of its segments
-        self._by_path = {
-            segment.leaf.path: tensor
-            for unit, tensors in self.leaves.items()
-            for segment, tensor in zip(unit.segments, tensors, strict=True)
-        }
+        paths = (segment.leaf.path for unit in self.leaves for segment in unit.segments)
+        self._by_path = dict(zip(paths, chain(*self.leaves.values()), strict=True))
 
     def params(self) -> Any:
         """The caller's tree, in new containers: what one microbatch does to them must not reach the next."""

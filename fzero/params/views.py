@@ -92,9 +92,8 @@ def _guard(name: str) -> None:
 
 
 for _name in dir(Tensor):
-    if _name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__") or (
-        _name.endswith("_") and _name[0] != "_" and _name not in ("requires_grad_", "detach_")
-    ):
+    in_place = _name.endswith("_") and _name[0] != "_" and _name not in ("requires_grad_", "detach_")
+    if in_place or _name in ("__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__", "__setitem__"):
         _guard(_name)
 
 

@@ -78,9 +78,8 @@ def _exchange(group: Group, flats: list[Tensor], before: np.ndarray, after: np.n
     start, stop = [group.rank], [group.rank + 1]
     sent = np.diff(after.clip(before[:, start], before[:, stop]))  # elements, by tensor and peer
     received = np.diff(before.clip(after[:, start], after[:, stop]))
-    flat = group.all_to_all(
-        _by_column(torch.cat(flats), sent), sent.sum(0).tolist(), received.sum(0).tolist()
-    )
+    outgoing = _by_column(torch.cat(flats), sent)
+    flat = group.all_to_all(outgoing, sent.sum(0).tolist(), received.sum(0).tolist())
     return list(_by_column(flat, received.T).split(received.sum(1).tolist()))
 
 

@@ -88,9 +88,7 @@ class Sources:
                 if leaf.origin.initialize and tensor is blanked and _is_blank(tensor, blank):
                     tensor = leaf.origin.initialize(tensor)
         except Exception as error:
-            error.add_note(
-                f"fzero: this was in making {leaf.path!r}, with the other leaves on the meta device"
-            )
+            error.add_note(f"fzero: this was in making {leaf.path!r}; other leaves were on the meta device")
             raise
         unusable = tensor.shape != leaf.shape or tensor.is_meta
         if unusable or ((tensor is blanked or floats) and _is_blank(tensor, blank)):

@@ -45,9 +45,7 @@ class History:
 
     seed: int = 0
     calls: int = 0  # steps tried; the seed of dropout follows it
-    rounds: Rounds = field(
-        default_factory=dict
-    )  # the order of sums depends on them, so checkpoints hold them
+    rounds: Rounds = field(default_factory=dict)  # they fix the order of sums, so checkpoints hold them
 
 
 class Store:
@@ -95,11 +93,9 @@ class Store:
         return cast(T, self._derived[build])
 
     def set_counters(self, values: Mapping[str, Tensor | float]) -> None:
-        old = self.counters._asdict()
-        new = {name: torch.as_tensor(x, dtype=old[name].dtype) for name, x in values.items()}
-        self.counters = self.counters._replace(
-            **{name: x.to(self.device, copy=True) for name, x in new.items()}
-        )
+        for name, value in values.items():
+            new = torch.as_tensor(value, dtype=getattr(self.counters, name).dtype).to(self.device, copy=True)
+            self.counters = self.counters._replace(**{name: new})
 
     def disk_errors(self, call: str) -> AbstractContextManager[None]:
         """A block that uses the slabs. A disk can fail on one rank alone, and the others must hear of it."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fzero._torch import copy_on_write
 from fzero.errors import FzeroError, check_count, check_number
-from fzero.layout.tree import GLOBAL_NAMESPACE
+from fzero.layout.tree import register_node
 from fzero.state.redistribute import as_share
 from fzero.state.store import History, Store
 from fzero.state.tensors import LogicalTensor
@@ -194,9 +194,7 @@ def _number(value: Any) -> Any:
 
 def _shares(store: Store, params: object, opt_state: Any) -> dict[tuple[str, str], Tensor]:
     """Checks new values, and gives this rank's share of each by path and slot."""
-    nested = isinstance(opt_state, Mapping) and all(
-        isinstance(slots, Mapping) for slots in opt_state.values()
-    )
+    nested = isinstance(opt_state, Mapping) and all(isinstance(x, Mapping) for x in opt_state.values())
     if not (nested and isinstance(params, Mapping)):
         raise FzeroError("params and opt_state must be dicts by path, like those that the state gives")
     values = {(path, "param"): value for path, value in params.items()}
@@ -229,4 +227,4 @@ def _flatten(state: TrainState) -> tuple[list[Any], _Frame, tuple[str, ...]]:
     return [state._part(name) for name in _PARTS], state._frame, _PARTS
 
 
-optree.register_pytree_node(TrainState, _flatten, _unflatten, namespace=GLOBAL_NAMESPACE)  # type: ignore[arg-type]
+register_node(TrainState, _flatten, _unflatten)

@@ -19,7 +19,7 @@ class Weights:
     """`source` is a safetensors file, an index of several, or a directory that holds either."""
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.source = Path(source)
+        self.source = Path(source).expanduser()
         self._found: dict[str, tuple[Path, tuple[int, ...]]] = {}
         for file in self._files():
             try:
@@ -47,10 +47,8 @@ class Weights:
         if path.suffix != ".json":
             return [path]
         try:
-            return [
-                path.parent / name
-                for name in sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
-            ]
+            names = set(json.loads(path.read_bytes())["weight_map"].values())
+            return [path.parent / name for name in sorted(names)]
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise FzeroError(f"{path} is not a safetensors index with a weight_map: {error!r}") from error
 

@@ -49,10 +49,9 @@ def optimize(
     # LAMB's Σp² and Σu² by leaf. Each device on which kernels run has a table, so no tile waits for a copy.
     tables: dict[torch.device, Tensor] = {}
     if _layerwise(keywords):
-        for device in {store.device, HOST} if store.plan.offloads else {store.device}:
-            tables[device] = torch.zeros(
-                len(store.plan.leaf_index), 2, dtype=widest_dtype(device), device=device
-            )
+        devices = {store.device, HOST} if store.plan.offloads else {store.device}
+        shape = (len(store.plan.leaf_index), 2)
+        tables = {d: torch.zeros(shape, dtype=widest_dtype(d), device=d) for d in devices}
         with store.disk_errors(call):
             for group, optimizer, operands, leaf_index in calls(True):
                 if optimizer.layerwise:
@@ -62,9 +61,8 @@ def optimize(
         tables = {device: total.to(device) for device in tables}
     with store.disk_errors(call):
         for group, optimizer, operands, leaf_index in calls(False):
-            optimizer.apply(
-                operands, tables[leaf_index.device][leaf_index] if tables else None, **keywords[group]
-            )
+            squares = tables[leaf_index.device][leaf_index] if tables else None
+            optimizer.apply(operands, squares, **keywords[group])
 
 
 def _number(value: object) -> object:

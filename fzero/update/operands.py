@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,10 +46,8 @@ class FusedUpdate:
             if store.plan.has_master(unit):
                 slabs["weights"] = store.weights(unit)
             device = store.device if memory_of(unit.master_placement) is None else HOST
-            views = {
-                n: view for n, slab in slabs.items() if (view := slab.view(unit.owned, device)) is not None
-            }
-            if len(views) == len(slabs):
+            views: dict[str, Any] = {name: slab.view(unit.owned, device) for name, slab in slabs.items()}
+            if all(view is not None for view in views.values()):
                 resident.append((unit, unit.owned, views))
             else:
                 self._streamed[device][unit] = slabs
@@ -85,16 +83,14 @@ class FusedUpdate:
             form = tuple((name, tensor.dtype, tensor.device) for name, tensor in tensors.items())
             for segment, part in unit.pieces(span):
                 if group := self._groups.get(segment.leaf.path):
-                    pieces[group, form][segment.leaf.path] = {
-                        n: cut(x, span, part) for n, x in tensors.items()
-                    }
+                    parts = {name: cut(tensor, span, part) for name, tensor in tensors.items()}
+                    pieces[group, form][segment.leaf.path] = parts
         for (group, _), by_path in pieces.items():
             names = next(iter(by_path.values()))
             lists = {name: kernels.TensorList(each[name] for each in by_path.values()) for name in names}
             assert group.optimizer is not None
-            yield KernelCall(
-                group, group.optimizer, lists, self._topology.leaf_indices(by_path, lists["master"].device)
-            )
+            leaf_index = self._topology.leaf_indices(by_path, lists["master"].device)
+            yield KernelCall(group, group.optimizer, lists, leaf_index)
 
 
 def _buffers(units: Mapping[Unit, Slabs], device: torch.device, compute: torch.device) -> list[Tensor]:

@@ -29,7 +29,8 @@ class PreparedUpdate:
         self.factors = {group: grads.factor for group in store.plan.groups if group.fused}
         self._writes: Writes = {}
         self._updates: Tensors = {}  # flat shares, as the last rule left them
-        if paths := [path for group in store.plan.groups if not group.fused for path in group.paths]:
+        self._unfused = paths = [p for group in store.plan.groups if not group.fused for p in group.paths]
+        if paths:
             with store.topology.control.together(call):  # a rule never has to cope with NaN
                 self._updates = {path: torch.where(skip, 0.0, grads.share(path)) for path in paths}
         for bound in store.plan.rules:
@@ -58,9 +59,7 @@ class PreparedUpdate:
             with store.topology.control.together(self._call):
                 for tensor, new in self._writes.items():
                     tensor.write(tensor.start, torch.where(skip, tensor.share().to(new), new))
-                store.cast_weights(
-                    {store.plan.locations[t.path].unit for t in self._writes if t.slot == "param"}
-                )
+                store.cast_weights({store.plan.locations[path].unit for path in self._unfused})
 
     def _clip(self, rule: Clip, groups: list[ParamGroup]) -> None:
         topology, total = self.store.topology, torch.zeros_like(self._grads.factor)
@@ -90,9 +89,8 @@ class PreparedUpdate:
                     tensors = [store.tensors[path, slot] for path in alike]
                     operands[slot] = [tensor.share().to(store.device, copy=True) for tensor in tensors]
                     self._writes.update(zip(tensors, operands[slot], strict=True))
-                calls.append(
-                    KernelCall(groups[0], rule, operands, store.topology.leaf_indices(alike, store.device))
-                )
+                leaf_index = store.topology.leaf_indices(alike, store.device)
+                calls.append(KernelCall(groups[0], rule, operands, leaf_index))
         keywords = rule.hyper(store.counters.step) | {"grad_scale": -1.0 if rule.maximize else 1.0}
         optimize(store, self._call, lambda measuring: calls, {groups[0]: keywords})
         with store.disk_errors(self._call):
