@@ -85,6 +85,10 @@ def _exchange(group: Group, flats: list[Tensor], before: np.ndarray, after: np.n
 
 def _by_column(flat: Tensor, sizes: np.ndarray) -> Tensor:
     """Reorders blocks of `sizes` elements that lie row by row, so that they lie column by column."""
-    stops, filled = sizes.cumsum().reshape(sizes.shape).T, sizes.T > 0
-    blocks = zip(stops[filled], sizes.T[filled], strict=True)
-    return torch.cat([flat[:0], *(flat[stop - size : stop] for stop, size in blocks)])
+    filled = sizes.T > 0
+    stops = sizes.cumsum().reshape(sizes.shape).T[filled]
+    starts = stops - sizes.T[filled]
+    # Blocks that stay neighbours move as one, or the work would grow with the number of ranks.
+    first = starts != np.append(-1, stops[:-1])
+    runs = zip(starts[first], stops[np.roll(first, -1)], strict=True)
+    return torch.cat([flat[:0], *(flat[start:stop] for start, stop in runs)])

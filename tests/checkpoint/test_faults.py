@@ -312,7 +312,7 @@ def save_sharded_alone(root):
         message = failure(fz.save, root, state, timeout=0.2)
     barrier()
     if fz.rank() == 1:  # Answers the vote that rank 0 left open, so that the pool stays usable.
-        state._frame.site.team.vote("save")
+        ControlGroup().vote("save")
     return message
 
 
