@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
-from fzero_kernels.lists import Chunks, TensorList, address, cut
+from fzero_kernels.lists import Chunks, TensorList, address, cut, widest_dtype
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON:
@@ -36,10 +36,10 @@ def accepts(device: torch.device) -> bool:
     """Whether this backend can run on the device. Triton's interpreter runs on CPU tensors."""
     if HAS_TRITON and triton.knobs.runtime.interpret:
         return device.type == "cpu"
-    if device.type != "cuda":
+    if device.type in ("cpu", "meta", "mps"):
         return False
     if (problem := _cannot_launch()) is None:
-        return torch.cuda.get_device_capability(device) >= (7, 0)
+        return _drives(device)
     warnings.warn(
         "fused GPU kernels need Triton, gcc or clang, and Python's headers; "
         f"using slower torch operations, as {problem}",
@@ -56,6 +56,18 @@ def _cannot_launch() -> str | None:
     except Exception as error:
         return f"Triton's driver did not start: {error}"
     return None
+
+
+def _drives(device: torch.device) -> bool:
+    """Whether Triton's driver is the one for this device, and the device has what the kernels use."""
+    driver = triton.runtime.driver.active
+    if driver.get_active_torch_device().type != device.type:
+        return False
+    with _current(device):
+        target = driver.get_current_target()
+    if target.backend == "cuda":
+        return bool(target.arch >= 70)
+    return widest_dtype(device) == torch.float64
 
 
 def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tensor | None) -> Tensor | None:
@@ -89,7 +101,7 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
 
 def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
     """`formulas.scale_into` on one pair of tensors."""
-    if dst.is_cuda and not isinstance(weight, Tensor) and weight == 1:
+    if not dst.is_cpu and not isinstance(weight, Tensor) and weight == 1:
         # This runs for each leaf in each backward, and torch launches in a fraction of Triton's time.
         (Tensor.add_ if add else Tensor.copy_)(dst.detach().view(-1), src.detach().view(-1))
     elif (count := dst.numel()) and address(dst) and address(src):
@@ -99,12 +111,12 @@ def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:
 
 
 def _current(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    return contextlib.nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)
 
 
 def _argument(value: Scalar) -> Tensor | int:
     """A scalar as `gpu_kernels._scalar` takes it. One on the host is read here, which waits for nothing."""
-    if isinstance(value, Tensor) and (value.is_cuda or triton.knobs.runtime.interpret):
+    if isinstance(value, Tensor) and (not value.is_cpu or triton.knobs.runtime.interpret):
         return value.detach()
     return int(struct.unpack("q", struct.pack("d", float(value)))[0])
 
@@ -141,8 +153,8 @@ class _Upload:
 
     chunks: Chunks
     host: Tensor  # a graph that captured the copy reads this at every replay
-    stream: Any = None
-    done: Any = None
+    stream: torch.Stream | None = None
+    done: torch.Event | None = None
 
 
 # Plain lists are prepared anew at every call, so their tables are found again by address.
@@ -166,7 +178,7 @@ def _chunks(tensors: TensorList) -> Chunks:
                 _RECENT.popitem(last=False)
     if capturing:
         _IN_GRAPHS[id(upload)] = upload
-    elif upload.stream is not None and (stream := torch.cuda.current_stream()) != upload.stream:
+    elif upload.done is not None and (stream := torch.accelerator.current_stream()) != upload.stream:
         stream.wait_event(upload.done)
         upload.chunks.addresses.record_stream(stream)
     return upload.chunks
@@ -177,11 +189,11 @@ def _upload(tensors: TensorList, capturing: bool) -> _Upload:
     # Every column starts on 16 bytes, or Triton would compile a kernel for each mix of alignments.
     padded = [np.pad(column, (0, len(column) % 2)) for column in columns]
     host = torch.from_numpy(np.concatenate(padded))
-    on_gpu = tensors.device.type == "cuda"
+    on_gpu = tensors.device.type != "cpu"
     host = host.pin_memory() if on_gpu else host
     parts = host.to(tensors.device, non_blocking=True).split([len(column) for column in padded])
     chunks = Chunks(*(part[: len(column)] for part, column in zip(parts, columns, strict=True)))
     if capturing or not on_gpu:
         return _Upload(chunks, host)
-    stream = torch.cuda.current_stream()
+    stream = torch.accelerator.current_stream()
     return _Upload(chunks, host, stream, stream.record_event())

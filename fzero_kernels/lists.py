@@ -1,6 +1,7 @@
 """Lists of tensors, checked once and cut into the chunks that kernels work on."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +15,24 @@ _OPTIONAL = frozenset({"momenta", "max_nus", "copies"})
 
 def fusable(tensor: Tensor) -> bool:
     """Whether a kernel may use the tensor's address; subclasses, such as fake tensors, may have none."""
-    return (
-        type(tensor) in _PLAIN_TYPES and tensor.dtype in _FUSED_DTYPES and (tensor.is_cpu or tensor.is_cuda)
-    )
+    plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in _FUSED_DTYPES
+    return plain and (tensor.is_cpu or tensor.device.type == _accelerator())
+
+
+@cache
+def _accelerator() -> str | None:
+    found = torch.accelerator.current_accelerator()
+    return None if found is None else found.type
+
+
+@cache
+def widest_dtype(device: torch.device) -> torch.dtype:
+    """The dtype of sums and counts: float64, unless the device lacks it."""
+    try:
+        torch.zeros((), dtype=torch.float64, device=device).add_(1)
+    except (RuntimeError, TypeError):
+        return torch.float32
+    return torch.float64
 
 
 def address(tensor: Tensor) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fzero_kernels import formulas
 from fzero_kernels.formulas import Hyper, Kernel, Scalar
-from fzero_kernels.lists import TensorList, fusable, matched
+from fzero_kernels.lists import TensorList, fusable, matched, widest_dtype
 
 Backend = Literal["cpu", "triton", "torch"] | None
 Tensors = Sequence[Tensor]
@@ -270,7 +270,7 @@ def _run(
 ) -> Any:
     first = next(iter(lists.values()))
     if not first.numel:
-        return torch.zeros(len(first), kernel.sums, dtype=torch.float64, device=first.device)
+        return torch.zeros(len(first), kernel.sums, dtype=widest_dtype(first.device), device=first.device)
     for name, value in zip(_HYPER_NAMES, hyper, strict=True):
         _check_scalar(name, value, first.device)
     module = _backend(backend, first.device, all(each.fusable for each in lists.values()))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fzero_kernels import formulas
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
-from fzero_kernels.lists import TensorList
+from fzero_kernels.lists import TensorList, widest_dtype
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Tensors:
         return 1.0 if self.ratios is None else self.ratios[self.index].to(self.dtype)
 
     def sum_squares(self, *values: Tensor) -> None:
-        self.sums.extend(_tree_sum(value.double().square()) for value in values)
+        self.sums.extend(_tree_sum(value.to(widest_dtype(value.device)).square()) for value in values)
 
     def if_zero(self, test: Tensor, then: Scalar, otherwise: Tensor) -> Tensor:
         return torch.where(test == 0, then, otherwise)
@@ -68,7 +68,8 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
     """Applies the kernel to each tensor, and returns its sums, if it has any."""
     first = next(iter(lists.values()))
     dtype = torch.float64 if any(each.dtype == torch.float64 for each in lists.values()) else torch.float32
-    exact = formulas.coefficients([_on(first.device, value, torch.float64) for value in hyper], kernel.unbias)
+    widest = widest_dtype(first.device)
+    exact = formulas.coefficients([_on(first.device, value, widest) for value in hyper], kernel.unbias)
     k = Coefficients(*(_on(first.device, value, dtype) for value in exact))
     skip = _on(first.device, hyper.skip, torch.bool)
     sums: list[Tensor] = []

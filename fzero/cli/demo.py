@@ -13,6 +13,7 @@ from torch.multiprocessing.spawn import ProcessException, start_processes
 
 from fzero.comm.job import choose_device, default_backend, timeout
 from fzero.errors import FzeroError, check_count
+from fzero.storage.device import device_count
 
 HELP = "train a small GPT on two ranks, or on every GPU"
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
     check_count("demo", "--steps", args.steps)
     text = read_text(args.text, at_least=CONTEXT + 1)
-    world_size = torch.cuda.device_count() or 2
+    world_size = device_count() or 2
     if "WORLD_SIZE" in os.environ or world_size == 1:
         train(text, args.steps, args.stage)
         return 0

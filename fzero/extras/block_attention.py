@@ -1,4 +1,4 @@
-"""Attention over the live blocks of any layout: FlexAttention on CUDA, batched products elsewhere."""
+"""Attention over the live blocks of any layout: FlexAttention on a GPU, batched products elsewhere."""
 
 import functools
 import math
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from fzero.storage.device import compiles_attention
 
 _FLEX_TILE = 128  # FlexAttention's backward kernels need mask tiles that are a multiple of theirs.
 _SCORES = 1 << 18  # Scores computed at a time for each sample: few enough to stay in cache.
@@ -38,7 +40,8 @@ class BlockAttention:
         if torch.is_autocast_enabled(kind) and q.dtype != torch.float64:
             q, k, v = (x.to(torch.get_autocast_dtype(kind)) for x in (q, k, v))
         if flex is None:
-            flex = q.is_cuda and q.dtype != torch.float64 and min(q.shape[-1], v.shape[-1]) >= 16
+            flex = compiles_attention(q.device) and q.dtype != torch.float64
+            flex = flex and min(q.shape[-1], v.shape[-1]) >= 16
         if flex:
 
             def hide_padding(score: Tensor, sample: Tensor, head: Tensor, i: Tensor, j: Tensor) -> Tensor:

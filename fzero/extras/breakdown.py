@@ -12,13 +12,15 @@ from typing import Any
 
 import torch
 
+from fzero.storage.device import allocated_bytes, is_accelerator, record_event
+
 _PHASES = ("forward", "backward", "reduce", "update", "other")
 
 
 class Timer:
     """A phase observer. Time inside a nested phase counts for the inner one alone.
 
-    On CUDA the marks are events in the stream, so only `report` waits for the device.
+    On an accelerator the marks are events in the stream, so only `report` waits for the device.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -37,10 +39,7 @@ class Timer:
             self._mark()
 
     def _mark(self) -> None:
-        now: Any = time.perf_counter()
-        if self._device.type == "cuda":
-            now = torch.cuda.Event(enable_timing=True)
-            now.record(torch.cuda.current_stream(self._device))
+        now = record_event(self._device, timed=True) if is_accelerator(self._device) else time.perf_counter()
         self._marks.append((now, self._open[-1]))
 
     def report(self, steps: int) -> dict[str, float]:
@@ -50,7 +49,7 @@ class Timer:
         for (start, phase), (stop, _) in itertools.pairwise(marks):
             if phase is None:
                 continue
-            if self._device.type == "cuda":
+            if is_accelerator(self._device):
                 stop.synchronize()
                 totals[phase] += start.elapsed_time(stop)
             else:
@@ -59,7 +58,7 @@ class Timer:
 
 
 class Gauge:
-    """A phase observer that reads the memory in use as each phase ends: CUDA's, or else the process's."""
+    """A phase observer that reads the memory in use as each phase ends: the device's, or the process's."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -68,16 +67,15 @@ class Gauge:
     @contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         yield
-        cuda = self._device.type == "cuda"
-        used = torch.cuda.memory_allocated(self._device) if cuda else _resident()
+        used = allocated_bytes(self._device) if is_accelerator(self._device) else _resident()
         self._highest[phase] = max(self._highest[phase], used)
 
     def report(self) -> dict[str, float]:
         """MiB: the highest reading for each phase since the last report, and the peaks of the run."""
         highest, self._highest = self._highest, defaultdict(int)
         used = {phase: highest[phase] for phase in _PHASES if phase in highest}
-        if self._device.type == "cuda":
-            used["device_peak"] = torch.cuda.max_memory_allocated(self._device)
+        if is_accelerator(self._device):
+            used["device_peak"] = allocated_bytes(self._device, peak=True)
         used["host_peak"] = max(_peak_resident(), _resident())
         return {name: nbytes / 2**20 for name, nbytes in used.items()}
 

@@ -21,6 +21,7 @@ from fzero.extras.logs import PREFIX, Csv, TensorBoard, writable
 from fzero.grads import phases
 from fzero.layout.tree import Leaf, dotted, flatten
 from fzero.state.train_state import TrainState, store_of
+from fzero.storage.device import is_idle
 from fzero.update.commit import Metrics
 
 # Metrics wait on the device for a printed step, or until this many steps or seconds have passed.
@@ -231,7 +232,7 @@ def _falls_idle(device: torch.device) -> bool:
     """Whether the device finishes its work soon. Asking never blocks."""
     deadline = time.monotonic() + _PATIENCE
     try:
-        while device.type == "cuda" and not torch.cuda.current_stream(device).query():
+        while not is_idle(device):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.01)

@@ -112,7 +112,7 @@ class SparseAttention:
 
         `causal` hides later tokens, and is on by default for a unidirectional layout. `key_mask`, of shape
         (batch, length), is False or 0 at padding; a query that sees no key gives zeros. `scale` defaults to
-        1/sqrt(features). `flex` chooses FlexAttention, which is the default on CUDA.
+        1/sqrt(features). `flex` chooses FlexAttention, which is the default on a GPU.
         """
         shapes = [tuple(x.shape) for x in (query, key, value)]
         alike = query.dim() == 4 and query.shape == key.shape and query.shape[:-1] == value.shape[:-1]

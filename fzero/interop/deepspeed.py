@@ -4,8 +4,6 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-
 from fzero.extras import Eigenvalue, LayerDrop, Monitor, SparseAttention
 from fzero.interop import batch, optimizer
 from fzero.interop.code import Call
@@ -15,6 +13,7 @@ from fzero.interop.precision import precision
 from fzero.interop.reading import Source, read
 from fzero.interop.settings import Settings
 from fzero.interop.zero import sharding
+from fzero.storage.device import can_capture_graphs
 from fzero.transforms.recipe import Transform, accumulate, capture_update, chain
 
 _GLOBAL_RANGES = "global_block_indices global_block_end_indices"
@@ -95,7 +94,7 @@ def draft(source: Source, auto: Any, given: Any, world_size: int | None, train: 
 def _capture(s: Settings, sharded: Call) -> Call | None:
     if not s["graph_harvesting"]:
         return None
-    if not torch.cuda.is_available():
+    if not can_capture_graphs():
         s.notes.append("graph_harvesting has no effect here: it captures a CUDA graph, and there is no GPU")
     elif sharded.args[0].kwargs.keys() & {"offload_optimizer", "offload_params"}:
         s.notes.append("graph_harvesting has no effect here: an update with offload cannot be captured")

@@ -6,6 +6,7 @@ import torch
 
 from fzero.interop.code import Call, Pending, render
 from fzero.interop.settings import Settings
+from fzero.storage.device import accelerator
 from fzero.transforms.precision import DynamicScale, mixed_precision
 
 FP16, BF16, FP32 = torch.float16, torch.bfloat16, torch.float32
@@ -102,7 +103,7 @@ def _loss_scale(s: Settings) -> Call | float:
 
 def _autocast(s: Settings, weights: torch.dtype, options: dict[str, Any]) -> Any:
     """Adds autocast to `options`, and returns its dtype."""
-    native = FP16 if torch.cuda.is_available() else BF16
+    native = FP16 if accelerator() else BF16
     default = (
         (native, "torch's default on this machine") if weights == FP32 else (weights, "the weights' dtype")
     )

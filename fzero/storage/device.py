@@ -7,11 +7,13 @@ from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero_kernels.lists import widest_dtype as widest_dtype  # the kernels need it too, and stand alone
 
 HOST = torch.device("cpu")
 _MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "ZE_AFFINITY_MASK")
@@ -21,6 +23,10 @@ def accelerator() -> str | None:
     """The type of this machine's accelerator, such as "cuda", if it has one that supports ranks."""
     found = torch.accelerator.current_accelerator(check_available=True)
     return None if found is None or found.type == "mps" else found.type
+
+
+def device_count() -> int:
+    return torch.accelerator.device_count() if accelerator() else 0
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -36,7 +42,7 @@ def choose_device(device: torch.device | str | int | None, *, shared: bool = Fal
         raise FzeroError(f"device must be something like 'cpu' or 'cuda:0', not {device!r}") from error
     if not is_accelerator(chosen):
         return torch.empty(0, device=chosen).device
-    count, index = torch.accelerator.device_count() if chosen.type == accelerator() else 0, chosen.index
+    count, index = device_count() if chosen.type == accelerator() else 0, chosen.index
     if index is None:
         local = os.environ.get("LOCAL_RANK")
         index = torch.accelerator.current_device_index() if local is None and count else int(local or 0)
@@ -52,19 +58,29 @@ def choose_device(device: torch.device | str | int | None, *, shared: bool = Fal
     return torch.device(chosen.type, index)
 
 
-@cache
-def widest_dtype(device: torch.device) -> torch.dtype:
-    """The dtype of sums and counts: float64, unless the device lacks it."""
-    try:
-        torch.zeros((), dtype=torch.float64, device=device).add_(1)
-    except (RuntimeError, TypeError):
-        return torch.float32
-    return torch.float64
-
-
-def record_event(device: torch.device) -> torch.Event:
+def record_event(device: torch.device, *, timed: bool = False) -> torch.Event:
     """Marks the end of the work that is queued so far on the current stream."""
-    return torch.accelerator.current_stream(device).record_event()
+    return torch.accelerator.current_stream(device).record_event(torch.Event(device, enable_timing=timed))
+
+
+def is_idle(device: torch.device) -> bool:
+    """Whether the current stream has finished its work. Asking never blocks."""
+    return not is_accelerator(device) or torch.accelerator.current_stream(device).query()
+
+
+def allocated_bytes(device: torch.device, *, peak: bool = False) -> int:
+    """What the tensors on an accelerator take now, or took at most."""
+    return (torch.accelerator.max_memory_allocated if peak else torch.accelerator.memory_allocated)(device)
+
+
+def compiles_attention(device: torch.device) -> bool:
+    """Whether FlexAttention has fused kernels for the device, with a backward."""
+    return device.type in ("cuda", "xpu")
+
+
+def can_capture_graphs() -> bool:
+    """Whether this machine has CUDA graphs, as ROCm does too."""
+    return accelerator() == "cuda"
 
 
 @cache
@@ -73,16 +89,33 @@ def _copy_stream(device: torch.device, inbound: bool) -> torch.Stream:
     return torch.Stream(device)
 
 
+@contextmanager
+def _on_stream(stream: torch.Stream) -> Iterator[None]:
+    """`with stream` keeps the previous stream in the stream object, so threads cannot share one that way."""
+    with torch.accelerator.device_index(stream.device.index):
+        previous = torch.accelerator.current_stream()
+        torch.accelerator.set_stream(stream)
+        try:
+            yield
+        finally:
+            torch.accelerator.set_stream(previous)
+
+
 def copy_aside(dst: Tensor, src: Tensor, *after: torch.Event) -> torch.Event:
-    """Starts a copy between host and device, beside the compute stream. Both tensors must outlive it."""
+    """Starts a copy between host and device, beside the compute stream. Both tensors must outlive it.
+
+    The event may be the vendor's own kind, so use its methods, and do not pass it to a `torch.Stream`.
+    """
     device = src.device if dst.is_cpu else dst.device
-    stream = _copy_stream(device, src.is_cpu)
-    for event in after:
-        stream.wait_event(event)
+    # A wait for a blocking event leaves the core to others. `torch.Event` ignores that option.
+    copied: Any = torch.cuda.Event(blocking=True) if device.type == "cuda" else torch.Event(device)
     # Inference mode is per thread, and only in it can every tensor be written to.
-    with stream, torch.inference_mode():
+    with _on_stream(_copy_stream(device, src.is_cpu)), torch.inference_mode():
+        for event in after:
+            event.wait()
         dst.copy_(src, non_blocking=True)
-    return stream.record_event(torch.Event(device, blocking=True))  # waiting leaves the core to others
+        copied.record()
+    return copied
 
 
 @cache

@@ -531,6 +531,6 @@ def test_a_prefetch_size_without_overlap_gets_a_note():
     ],
 )
 def test_with_a_gpu_graph_harvesting_is_a_note_only_if_something_is_offloaded(monkeypatch, zero, offloads):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     config = read({"graph_harvesting": True, "zero_optimization": zero})
     assert any("graph_harvesting" in note for note in config.notes) == offloads
