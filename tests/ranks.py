@@ -13,13 +13,15 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 
-def _serve(rank, pipe):
+def _serve(rank, pipe, setup):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["FZERO_TIMEOUT"] = "60"
     import torch
     import torch.distributed as dist
 
     torch.set_num_threads(1)
+    if setup is not None:
+        setup(rank)
     joined = None
     while True:
         try:
@@ -42,9 +44,13 @@ def _serve(rank, pipe):
 
 
 class Ranks:
-    """`ranks(3, fn, *args)` calls a module-level function on three ranks, and returns the results by rank."""
+    """`ranks(3, fn, *args)` calls a module-level function on three ranks, and returns the results by rank.
 
-    def __init__(self):
+    Each process first calls `setup(rank)`.
+    """
+
+    def __init__(self, setup=None):
+        self._setup = setup
         self._workers = []
         self._world = self._rendezvous = None
         self._folder = tempfile.TemporaryDirectory()
@@ -53,7 +59,9 @@ class Ranks:
         context = multiprocessing.get_context("spawn")
         while len(self._workers) < world:
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(len(self._workers), theirs), daemon=True)
+            process = context.Process(
+                target=_serve, args=(len(self._workers), theirs, self._setup), daemon=True
+            )
             process.start()
             theirs.close()
             self._workers.append((process, ours))
