@@ -100,7 +100,7 @@ def check_refilled_batch():
 
     state, step = fz.init(tx, {"w": torch.ones(())}), fz.make_step(tx, loss_fn)
     _, history = advance(state, step, (batch.fill_(value) for value in range(4)))
-    assert [loss for loss, _ in history] == [0, 1, 2, 3]
+    torch.testing.assert_close([loss for loss, _ in history], [0.0, 1.0, 2.0, 3.0])
 
 
 def end_of_queue():

@@ -67,7 +67,6 @@ def test_transfers_follow_the_kernels_before_them_and_each_other(device_ranks, t
 
 
 def check_start(memory, folder):
-    """Were a call to wait for the stalled device, it would raise."""
     slab, values, out = slab_in(memory, folder), ones(), ones() * 0
     with stalled():
         waits = [slab.write(SPAN, values), slab.read(SPAN, out)]
@@ -80,6 +79,21 @@ def check_start(memory, folder):
 @MEMORIES
 def test_starting_a_transfer_never_waits_for_the_device(sim, tmp_path, memory):
     sim(1, check_start, memory, tmp_path)
+
+
+def check_start_on_a_gpu(memory, folder):
+    slab, values = slab_in(memory, folder), ones()
+    slab.put(SPAN, values)  # the first pinned allocations may wait for the device
+    torch.cuda._sleep(10**9)
+    written = slab.write(SPAN, values)
+    assert not torch.cuda.current_stream().query()
+    written()
+
+
+@pytest.mark.gpu
+@MEMORIES
+def test_starting_a_transfer_never_waits_for_a_busy_gpu(shared_gpu, tmp_path, memory):
+    shared_gpu(1, check_start_on_a_gpu, memory, tmp_path)
 
 
 def check_prefetch(folder):
@@ -120,7 +134,7 @@ def test_host_memory_is_pinned_on_request(device_ranks):
 
 
 def check_memory():
-    host, size = fz.Host(), 1 << 12
+    host, size = fz.Host(), 1 << (12 if device().type == "sim" else 20)
     sharding = fz.shard_optimizer(fz.zero(3, offload_optimizer=host, offload_params=host))
     tx = fz.chain(fz.mixed_precision(torch.bfloat16), fz.adam(0.01), sharding)
     torch.accelerator.reset_peak_memory_stats()
@@ -131,5 +145,5 @@ def check_memory():
 
 
 @pytest.mark.slow
-def test_an_offloaded_state_leaves_the_device_nearly_empty(sim):
-    sim(1, check_memory)
+def test_an_offloaded_state_leaves_the_device_nearly_empty(device_ranks):
+    device_ranks(1, check_memory)

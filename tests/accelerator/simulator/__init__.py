@@ -12,9 +12,8 @@ from torch.utils import backend_registration
 
 from tests.accelerator.simulator import collectives, guard, memory, operators, streams, triton_driver
 from tests.accelerator.simulator.state import record, settings
-from tests.accelerator.simulator.streams import finish_all
 
-__all__ = ["HAS_TRITON", "configured", "finish_all", "install", "obstacle", "record"]
+__all__ = ["HAS_TRITON", "configured", "install", "obstacle", "record"]
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 

@@ -1,6 +1,5 @@
 """torch's operators on the simulated device: each queues the CPU's kernel, and returns poisoned outputs."""
 
-import threading
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -10,7 +9,6 @@ from torch import Tensor
 
 from tests.accelerator.simulator import memory, streams
 from tests.accelerator.simulator.memory import HOST, host_view, on_device
-from tests.accelerator.simulator.state import record
 
 aten = torch.ops.aten
 _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex")
@@ -137,7 +135,6 @@ def _traits(operator):
 
 def _launch(operator, *args, **kwargs):
     """Every operator that has no kernel of its own above."""
-    record.threads.add(threading.get_ident())
     traits = _traits(operator)
     if _must_wait(traits, args):
         streams.current_stream().synchronize()

@@ -19,7 +19,6 @@ class Settings:
 @dataclass
 class Record:
     syncs: list = field(default_factory=list)  # the stack of each call that made the host wait
-    threads: set = field(default_factory=set)  # the identifiers of those that launched operators
     kernels: Counter = field(default_factory=Counter)  # the Triton kernels that have run, by name
     collectives: Counter = field(default_factory=Counter)
 

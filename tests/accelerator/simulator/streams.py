@@ -14,6 +14,7 @@ from tests.accelerator.simulator.state import PATIENCE, record, settings
 
 _current = threading.local()
 _streams = []
+_lock = threading.RLock()  # one for all: the garbage collector may launch work while any stream holds it
 _faults = deque()  # errors of queued work, which surface at the next wait, as on a GPU
 
 
@@ -25,7 +26,7 @@ class Stream:
         self.launched = self.finished = self._wanted = 0
         self._queue, self._entered = deque(), []
         self._awaited = set()  # the positions at which some thread must be woken
-        self._changed = threading.Condition()
+        self._changed = threading.Condition(_lock)
         _streams.append(self)
         threading.Thread(target=self._serve, name="sim-stream", daemon=True).start()
 
@@ -169,10 +170,6 @@ def launch_copy(work):
 
 def synchronize(device=None):
     record.note_sync()
-    finish_all()
-
-
-def finish_all():
     for stream in list(_streams):
         stream.reach(stream.launched)
     _raise_faults()
