@@ -125,13 +125,29 @@ def stay_one_step_behind(ends):
         ends[-2].finish()
 
 
+def fading_sign():
+    """A user's rule whose state is a Python number. Step n moves each weight by 0.1 / 2**n."""
+
+    def update(grads, size, params):
+        return {path: -size * grad.sign() for path, grad in grads.items()}, size / 2
+
+    return fz.elementwise(lambda params: 0.1, update)
+
+
+def scheduled(optimizer):
+    lr = fz.schedules.cosine(0.01, 10)
+    if optimizer == "muon":
+        return fz.chain(fz.partition({"*.weight": fz.muon(lr), "*": fz.adamw(lr)}), fz.ema(0.9))
+    return fading_sign() if optimizer == "rule" else getattr(fz, optimizer)(lr)
+
+
 def check_no_syncs(stage, optimizer="adamw"):
     """With all four transforms, a schedule, a count and aux on the device, and a step that overflows."""
     tx = fz.chain(
         fz.mixed_precision(torch.float16, loss_scale=fz.DynamicScale(16, hysteresis=1)),
         fz.accumulate(2),
         fz.clip(1.0),
-        getattr(fz, optimizer)(fz.schedules.cosine(0.01, 10)),
+        scheduled(optimizer),
         fz.shard_optimizer(fz.zero(stage), bucket_size=80, resident_bytes=0),
     )
 

@@ -1,4 +1,4 @@
-"""Faults that no test on the CPU can see. Each is planted in fzero, and a test of this package must fail."""
+"""Faults that only an accelerator shows. Each is planted in fzero, and a check of this package must fail."""
 
 from unittest import mock
 
@@ -85,7 +85,7 @@ def the_step_reads_a_number_on_the_host():
         sums = sum_squares(tensors)
         return sums if sums.isfinite().all() else sums.fill_(torch.inf)
 
-    waited = pytest.raises(AssertionError, match="the host waited at.*test_planted_faults.py")
+    waited = pytest.raises(AssertionError, match=r"the host waited at.*test_planted_faults")
     with mock.patch.object(fzero_kernels, "sum_squares", checked), waited:
         check_no_syncs(3)
 

@@ -88,6 +88,9 @@ def check_without_float64(stage):
     state, step = fz.init(tx, {"w": torch.ones(())}), fz.make_step(tx, lambda params, _: params["w"] * 1)
     _, metrics = step(step(state, None)[0], None)
     assert metrics.lr.item() == pytest.approx(0.25 * (1 + math.cos(math.pi / 4)))
+    tx = support.fading_sign()
+    state, step = fz.init(tx, {"w": torch.ones(())}), fz.make_step(tx, lambda params, _: params["w"] * 1)
+    assert support.advance(state, step, [None] * 2)[0].params["w"].item() == pytest.approx(0.85)
 
 
 @pytest.mark.parametrize(("world", "stage"), cases([(1, 3)], [(1, 3), (2, 0), (2, 3)]))

@@ -11,11 +11,10 @@ DEVICE_API = re.compile(r"torch\.(accelerator\.|get_device_module\(|Stream\(|Eve
 SEAM = "fzero/storage/device.py"
 # What each other file may say, and why.
 EXCEPTIONS = {
-    "fzero/executor/capture.py": "CUDA graphs",
+    "fzero/update/capture.py": "CUDA graphs",
     "fzero_kernels/gpu.py": "Triton's targets and CUDA graphs",
     "fzero/interop/ort.py": "a word in ORTTrainer's options",
     "fzero/interop/ort_keys.py": "a word in ORTTrainer's options",
-    "fzero/executor/update.py": "CUDA graphs",
     "fzero/planner/rehearsal.py": "the planner's argument",
     "fzero/cli/plan.py": "the planner's argument",
 }

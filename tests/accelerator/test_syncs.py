@@ -17,7 +17,9 @@ from tests.accelerator.support import cases, check_no_syncs, end_of_queue
 
 @pytest.mark.parametrize(
     ("world", "stage", "optimizer"),
-    cases([(2, 1, "lamb"), (2, 3, "adamw")], product([1, 2], range(4), ["adamw", "lamb", "sgd"])),
+    cases(
+        [(2, 1, "lamb"), (2, 3, "adamw")], product([1, 2], range(4), ["adamw", "lamb", "sgd", "muon", "rule"])
+    ),
 )
 def test_a_step_never_waits_for_the_device_even_to_skip(sim, world, stage, optimizer):
     sim(world, check_no_syncs, stage, optimizer)
@@ -67,16 +69,18 @@ def test_a_monitor_waits_only_at_the_steps_that_it_prints(sim, world, tmp_path):
     sim(world, check_monitor, tmp_path)
 
 
-def check_exit(folder, stuck):
+def check_exit(folder, condition):
     state, step = support.start(fz.sgd(0.1), ref.mlp(), ref.mse)
     with contextlib.ExitStack() as stack, pytest.raises(ZeroDivisionError), Monitor(csv=folder) as monitor:
         monitor.watch(step)(state, ref.rows(0))
-        if stuck:
+        if condition == "stuck":
             stack.enter_context(support.stalled())
+        if condition == "faulted":
+            torch.ones(1, device="sim")[torch.full((1,), 9, device="sim")]
         raise ZeroDivisionError
-    assert (folder / "Train_Samples_lr.csv").exists() != stuck
+    assert (folder / "Train_Samples_lr.csv").exists() == (condition == "busy")
 
 
-@pytest.mark.parametrize("stuck", cases([False], [False, True]))
-def test_an_exception_reads_metrics_only_from_a_device_that_falls_idle(sim, tmp_path, stuck):
-    sim(1, check_exit, tmp_path, stuck)
+@pytest.mark.parametrize("condition", cases(["busy", "faulted"], ["busy", "faulted", "stuck"]))
+def test_an_exception_reads_metrics_only_from_a_device_that_falls_idle(sim, tmp_path, condition):
+    sim(1, check_exit, tmp_path, condition)

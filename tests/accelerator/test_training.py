@@ -10,6 +10,7 @@ from torch import nn
 import fzero as fz
 from tests import reference as ref
 from tests.accelerator import support
+from tests.accelerator.simulator import record
 from tests.accelerator.support import TOLERANCE, assert_same_run, cases, check_parity, device, train
 
 WORLDS, STAGES = (1, 2), range(4)
@@ -265,6 +266,32 @@ def check_halves(stage):
 @pytest.mark.parametrize(("world", "stage"), cases([], product(WORLDS, STAGES)))
 def test_the_two_halves_of_a_step_match_and_leave_the_old_state(device_ranks, world, stage):
     device_ranks(world, check_halves, stage)
+
+
+def check_sparse_rows(stage):
+    """Only the embedding's rows that a rank has used travel."""
+    batches = [ref.tokens(step, count=2, length=3) for step in range(2)]
+    tx = fz.chain(fz.sgd(0.1), layout(stage, sparse_grads="embed.weight"))
+    run = train(tx, ref.LM(layers=0), ref.next_token_loss, map(ref.mine, batches))
+    assert_same_run(run, ref.train_reference(ref.LM(layers=0), sgd, ref.next_token_loss, batches))
+    assert record.collectives["all_to_all"] == 4
+
+
+@pytest.mark.parametrize("stage", cases([], [0, 2]))
+def test_sparse_reductions_match(sim, stage):
+    sim(2, check_sparse_rows, stage)
+
+
+def check_narrow_integers():
+    table = torch.arange(4096, dtype=torch.int16)  # a type that NCCL does not know
+    state = fz.init(layout(3), {"table": fz.Frozen(table), "steps": fz.Buffer(table[:5])})
+    whole = {"table": table, "steps": table[:5]}
+    ref.assert_same_bits(fz.evaluate(lambda params: {k: v.cpu() for k, v in params.items()}, state), whole)
+    ref.assert_same_bits(fz.full_params(state, device="cpu"), whole)
+
+
+def test_leaves_of_any_dtype_travel(device_ranks):
+    device_ranks(2, check_narrow_integers)
 
 
 def check_dropout():

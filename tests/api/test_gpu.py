@@ -1,6 +1,5 @@
-"""Whole steps on a GPU. Each check also runs on the CPU, which tests its own logic."""
+"""Whole steps on a GPU. The checks of numbers also run on the CPU, which tests their own logic."""
 
-import contextlib
 import math
 import os
 import subprocess
@@ -62,31 +61,9 @@ def check_bf16_resume(device, folder):
 
 
 @pytest.mark.gpu
-def test_the_caller_may_refill_a_pinned_batch_once_the_step_returns():
-    tx, batch, losses = fz.sgd(0.0), torch.zeros(4).pin_memory(), []
-    state, step = fz.init(tx, {"w": torch.ones(())}), fz.make_step(tx, lambda p, x: p["w"] * x.mean())
-    for value in range(5):
-        torch.cuda._sleep(10**8)  # so that the host runs ahead
-        state, metrics = step(state, batch.fill_(value))
-        losses.append(metrics.loss)
-    assert torch.stack(losses).tolist() == list(range(5))
-
-
-@contextlib.contextmanager
-def no_sync(device):
-    if device == "cuda":
-        torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        if device == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-
-
-@DEVICES
 @pytest.mark.parametrize("optimizer", [fz.adamw, fz.lamb])
 @pytest.mark.parametrize("stage", [0, 3])
-def test_a_step_never_waits_for_the_device_even_to_skip(device, stage, optimizer):
+def test_a_step_never_waits_for_the_device_even_to_skip(stage, optimizer):
     tx = fz.chain(
         fz.mixed_precision(torch.float16, loss_scale=fz.DynamicScale(16, hysteresis=1)),
         fz.accumulate(2),
@@ -101,10 +78,13 @@ def test_a_step_never_waits_for_the_device_even_to_skip(device, stage, optimizer
         return fz.Loss(ref.mse(lambda x: apply(params, x), batch) * count * factor, count, {"count": count})
 
     step = fz.make_step(tx, loss_fn)
-    state, _ = step(fz.init(tx, params, device=device), ref.rows(0), 1.0)
-    with no_sync(device):
+    state, _ = step(fz.init(tx, params, device="cuda"), ref.rows(0), 1.0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
         for factor in (1.0, math.inf, 1.0, 1.0):
             state, _ = step(state, ref.rows(0), factor)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
     assert (int(state.step), float(state.loss_scale)) == (4, 8)
 
 

@@ -1,14 +1,12 @@
 import contextlib
 import csv
 import io
-import itertools
 import math
 import shutil
 import subprocess
 import sys
 import time
 import types
-from unittest import mock
 
 import pytest
 import torch
@@ -176,22 +174,6 @@ def test_samples_a_second_cover_the_steps_since_the_last_print(monkeypatch, caps
         run(monitor, [4.0, 0.25, 0.75], after(1), takes)
     rates = [line.rpartition(", ")[2] for line in capsys.readouterr().out.splitlines()]
     assert rates == ["samples/s 2.0", "samples/s 16.0"]
-
-
-@pytest.mark.parametrize(
-    "query, written",
-    [([False, True], True), (itertools.repeat(False), False), (RuntimeError("CUDA error"), False)],
-    ids=["busy", "stuck", "faulted"],
-)
-def test_an_exception_reads_metrics_only_from_a_device_that_falls_idle(tmp_path, monkeypatch, query, written):
-    with pytest.raises(ZeroDivisionError), Monitor(csv=tmp_path) as monitor:
-        run(monitor, [1.0])
-        monkeypatch.setattr("fzero.extras.monitor._PATIENCE", 0.2)
-        monkeypatch.setattr(monitor, "_device", torch.device("cuda"))
-        stream = types.SimpleNamespace(query=mock.Mock(side_effect=query))
-        monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-        raise ZeroDivisionError
-    assert (tmp_path / "Train_Samples_lr.csv").exists() == written
 
 
 def test_tensors_are_read_only_at_printed_steps(tmp_path):

@@ -54,7 +54,7 @@ def _run_the_manuals_script(folder, signal_in=None):
     with (
         contextlib.chdir(folder),
         mock.patch.object(fz, "make_step", make_signalled_step),
-        mock.patch("torch.cuda.is_available", lambda: False),
+        mock.patch("torch.accelerator.is_available", lambda: False),
     ):
         try:
             exec(

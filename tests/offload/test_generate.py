@@ -53,7 +53,7 @@ def test_two_ranks_decode_different_lengths_from_disk(ranks, saved):
 def test_the_example_prints_the_same_text(saved, tmp_path, capsys, monkeypatch):
     from examples import generate_from_disk
 
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)  # a GPU rounds differently
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)  # a GPU rounds differently
     generate_from_disk.main(
         ["--model", str(saved[0]), "--prompt", "w3 w1 w4", "--tokens=6", f"--swap={tmp_path}"]
     )

@@ -65,7 +65,8 @@ class Peer:
             except (EOFError, OSError):
                 self.inbox.put(None)
                 return
-            self.issued.get().query()
+            end = self.issued.get()
+            end.stream.hurry(end.position)
 
     def receive(self):
         try:

@@ -15,7 +15,7 @@ from tests.accelerator.simulator.state import PATIENCE, record, settings
 _current = threading.local()
 _streams = []
 _lock = threading.RLock()  # one for all: the garbage collector may launch work while any stream holds it
-_faults = deque()  # errors of queued work, which surface at the next wait, as on a GPU
+_faults = deque()  # errors of queued work, which surface at the next wait or query, as on a GPU
 
 
 class Stream:
@@ -125,6 +125,7 @@ class Event:
     def query(self):
         """A first query of unfinished work says no, and lets it run, so that a polling loop ends."""
         if self.done:
+            _raise_faults()
             return True
         self.stream.hurry(self.position)
         return False
