@@ -16,6 +16,7 @@ from fzero.state.store import History, Store
 from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState
 from fzero.state.weights import Weights
+from fzero.storage.device import widest_dtype
 from fzero.transforms.recipe import Recipe, Transform, recipe_of
 from fzero.update.user_rules import initialize_rules
 
@@ -57,7 +58,9 @@ def init(
     _compare(control, _facts(recipe, tree, chosen, weights is not None))
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
     with control.together("init"):
-        plan = Plan(recipe, tree.in_order(paths), control.rank, control.size, chosen.type)
+        plan = Plan(
+            recipe, tree.in_order(paths), control.rank, control.size, chosen.type, widest_dtype(chosen)
+        )
         sources = Sources(tensors, metas, seed, None if weights is None else Weights(weights), initializer)
         sources.check(plan.tree.leaves, strict)
     topology = Topology(plan, control, chosen)

@@ -48,7 +48,15 @@ class Plan:
         slabs: all that a state keeps between steps.
     """
 
-    def __init__(self, recipe: Recipe, tree: Tree, rank: int, world_size: int, device_type: str) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        tree: Tree,
+        rank: int,
+        world_size: int,
+        device_type: str,
+        widest: torch.dtype = torch.float64,
+    ) -> None:
         self.recipe, self.rank, self.world_size, self.device_type = recipe, rank, world_size, device_type
         self.precision, self.sharding = recipe.get(Precision), recipe.get(Sharding)
         self.mesh = self.sharding.mesh or Mesh.flat(world_size)
@@ -73,7 +81,7 @@ class Plan:
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}
         self.leaf_index = {leaf.path: index for index, leaf in enumerate(trained)}
-        self.rule_calls = lower_rule_calls(self.rules, self.locations)
+        self.rule_calls = lower_rule_calls(self.rules, self.locations, widest)
         # Weights are read most often, so they are first in line for a disk's cache.
         self.slabs = spend_caches(dict(sorted(self._slabs(), key=lambda slab: slab[0].kind != "weights")))
         self.offloads = any(spec.memory is not None for spec in self.slabs.values())

@@ -45,8 +45,10 @@ class RuleCall:
     fields: tuple[StateField, ...]
 
 
-def lower_rule_calls(rules: Sequence[BoundRule], locations: Locations) -> dict[BoundRule, list[RuleCall]]:
-    calls = {b: _calls(b.rule, b.paths, locations) for b in rules if isinstance(b.rule, UserRule)}
+def lower_rule_calls(
+    rules: Sequence[BoundRule], locations: Locations, widest: torch.dtype
+) -> dict[BoundRule, list[RuleCall]]:
+    calls = {b: _calls(b.rule, b.paths, locations, widest) for b in rules if isinstance(b.rule, UserRule)}
     names = Counter((f.path, f.slot) for each in calls.values() for call in each for f in call.fields)
     for (path, slot), count in names.items():
         if count > 1 or slot in ("param", "mu", "nu", "max_nu", "momentum"):
@@ -54,11 +56,13 @@ def lower_rule_calls(rules: Sequence[BoundRule], locations: Locations) -> dict[B
     return calls
 
 
-def _calls(rule: UserRule, paths: tuple[str, ...], locations: Locations) -> list[RuleCall]:
+def _calls(
+    rule: UserRule, paths: tuple[str, ...], locations: Locations, widest: torch.dtype
+) -> list[RuleCall]:
     if rule.sees == "tree":
-        return [_call(rule, paths, None, locations)]
+        return [_call(rule, paths, None, locations, widest)]
     owners = _balance(paths, locations) if rule.sees == "leaf" else {}
-    return [_call(rule, (path,), owners.get(path), locations) for path in paths]
+    return [_call(rule, (path,), owners.get(path), locations, widest) for path in paths]
 
 
 def _balance(paths: tuple[str, ...], locations: Locations) -> dict[str, int]:
@@ -74,7 +78,9 @@ def _balance(paths: tuple[str, ...], locations: Locations) -> dict[str, int]:
     return owners
 
 
-def _call(rule: UserRule, paths: tuple[str, ...], owner: int | None, locations: Locations) -> RuleCall:
+def _call(
+    rule: UserRule, paths: tuple[str, ...], owner: int | None, locations: Locations, widest: torch.dtype
+) -> RuleCall:
     unit, segment = location = locations[paths[0]]
     mine = owner in (None, unit.shard)
     tensors, treespec = flatten_state(rule, _trial_state(rule, paths, locations))
@@ -93,7 +99,8 @@ def _call(rule: UserRule, paths: tuple[str, ...], owner: int | None, locations: 
         shape = segment.leaf.shape if flat else tuple(tensor.shape)
         divided = unit if owner is not None or (flat and unit.divided) else None
         memory = memory_of(unit.master_placement) if tensor.ndim and rule.sees != "tree" else None
-        fields.append(StateField(key, path, slot, shape, tensor.dtype, span, flat, divided, memory))
+        dtype = widest if tensor.dtype == torch.float64 else tensor.dtype
+        fields.append(StateField(key, path, slot, shape, dtype, span, flat, divided, memory))
     return RuleCall(paths, owner, mine, treespec, tuple(fields))
 
 
