@@ -62,12 +62,8 @@ def train_on_the_cpu(steps):
 
 def assert_follows_the_cpu(history):
     ours, theirs = torch.tensor(history), torch.tensor(train_on_the_cpu(len(history)))
-    print(
-        "largest gaps in the loss and the norm:",
-        (ours - theirs).abs().amax(0).tolist(),
-        "losses:",
-        ours[:, 0],
-    )
+    gap = (ours - theirs)[:, 0].abs().max()
+    print(f"the loss went from {ours[0, 0]:.2f} to {ours[-1, 0]:.2f}, at most {gap:.4f} from the CPU's")
     torch.testing.assert_close(ours[:, 0], theirs[:, 0], rtol=0, atol=TOLERANCE)
     assert theirs[:, 1].max() > 1  # so clipping took part
     assert ours[-1, 0] < ours[0, 0] - 50 * TOLERANCE
