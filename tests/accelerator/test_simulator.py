@@ -164,9 +164,12 @@ def wait_orders_the_stream_and_lets_the_host_go_on():
     work.wait()
     after = x.clone()
     assert not record.syncs
+    # The first rank to wait makes its peer's side run too, perhaps ahead of the peer's `before`.
+    if dist.get_rank() == 0:
+        assert before.tolist() == [1] * 4
+        assert after.tolist() == [2] * 4
     dist.barrier()
     assert after.tolist() == [2] * 4
-    assert before.tolist() == [1] * 4
 
 
 def a_device_serves_its_peer_while_its_host_is_blocked():
