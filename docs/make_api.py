@@ -34,6 +34,7 @@ SECTIONS = {
         "fzero.params",
         "fzero.state",
     ),
+    "Collectives": "fzero.collectives",
     "Checkpoints": "fzero.checkpoint",
     "Configs": "fzero.interop",
     "Planning": "fzero.planner",

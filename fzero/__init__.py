@@ -10,11 +10,12 @@ gc.disable()
 try:
     from fzero.api.evaluate import evaluate, mean_loss
     from fzero.api.init import init
+    from fzero.api.lockstep import lockstep
     from fzero.api.step import apply_gradients, make_step, value_and_grad
     from fzero.api.unshard import full_params, unshard
     from fzero.comm.job import rank, world_size
     from fzero.errors import FzeroError, RankError
-    from fzero.grads.batch import Microbatches, lockstep
+    from fzero.grads.batch import Microbatches
     from fzero.grads.loss import Loss
     from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
     from fzero.layout.tree import Buffer, Frozen
@@ -65,6 +66,7 @@ __all__ = [
     "capture_update",
     "chain",
     "clip",
+    "collectives",
     "elementwise",
     "ema",
     "evaluate",
@@ -100,6 +102,7 @@ __all__ = [
 # These load on first use: the core never imports them, and `import fzero` stays quick.
 _LAZY = {
     "aggregate": "fzero.checkpoint",
+    "collectives": "fzero.collectives",
     "extras": "fzero.extras",
     "from_deepspeed": "fzero.interop",
     "from_ort": "fzero.interop",
@@ -109,7 +112,7 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
-    from fzero import extras
+    from fzero import collectives, extras
     from fzero.checkpoint import aggregate, load, save
     from fzero.interop import from_deepspeed, from_ort
     from fzero.planner import plan

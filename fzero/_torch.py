@@ -1,12 +1,14 @@
 """Every use of torch's private API. When a new torch changes one, tests/test_torch.py names it."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from contextlib import suppress
 from functools import cache, partial
 from operator import attrgetter
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch._ops import OpOverload as Operator
 from torch._utils import _flatten_dense_tensors as concatenate
@@ -72,3 +74,24 @@ def wrap_call(module: nn.Module, wrapper: Callable[..., Any]) -> None:
 def refresh_rnn(rnn: nn.RNNBase) -> None:
     """Has an RNN list its weights again, after they were swapped."""
     rnn._update_flat_weights()
+
+
+def collectives_started(skip: Container[dist.ProcessGroup]) -> dict[dist.ProcessGroup, int]:
+    """How many collectives this process has started in each group whose backend counts them."""
+    counts = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if group not in skip:
+            with suppress(RuntimeError):
+                counts[group] = sum(b._get_sequence_number_for_group() for b in _backends(group))
+    return counts
+
+
+def abort_group(group: dist.ProcessGroup) -> None:
+    """Ends a group's collectives on the device without waiting for its peers, which makes it useless."""
+    for backend in _backends(group):
+        with suppress(RuntimeError):
+            backend.abort()
+
+
+def _backends(group: Any) -> set[Any]:
+    return {group._get_backend(device) for device in group._device_types}

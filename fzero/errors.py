@@ -49,6 +49,8 @@ class ErrorReport(NamedTuple):
         """A RankError that is also of the nearest of those types that this process knows."""
         error = RankError()
         for module, name in self.types:
+            if name == "SystemExit":  # which would end this rank without a word
+                continue
             with suppress(KeyError, AttributeError, TypeError):
                 bases = (RankError, getattr(sys.modules[module], name))
                 kind: Any = type("RankError", bases, {"__module__": "fzero"})

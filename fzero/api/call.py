@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fzero.comm.calls import Call, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
 from fzero.params.context import current_call
@@ -11,28 +12,36 @@ from fzero.state.train_state import TrainState, topology_of
 
 def control_of(states: Sequence[object]) -> ControlGroup:
     """The ranks of the first of `states` that is one, even if it is unusable: they must hear of that."""
-    return next((topology_of(x).control for x in states if isinstance(x, TrainState)), None) or ControlGroup()
+    control = next((topology_of(x).control for x in states if isinstance(x, TrainState)), None)
+    control = control or ControlGroup()
+    Call.current().solitary = not control.connected
+    return control
 
 
 def open_call(
-    control: ControlGroup, call: str, stores: Sequence[Store], value: int = 0, error: Exception | None = None
+    control: ControlGroup,
+    stores: Sequence[Store],
+    value: int = 0,
+    error: Exception | None = None,
+    nests: bool = False,
 ) -> int:
     """Checks that all ranks make this call on the same states, and brings stale weights up to date.
 
-    It returns the greatest `value` of any rank. An `error` of any rank is raised on all.
+    It returns the greatest `value` of any rank. An `error` of any rank is raised on all. Only a call that
+    `nests` may be made inside a loss.
     """
-    if current_call.get() and not control.alone:
+    call = Call.current().name
+    if current_call.get() and not (control.alone or nests):
         raise FzeroError(
             f"{call} communicates, so it cannot run inside a loss; pass the state as an argument of the step"
         )
     digest = hash(tuple((store.plan.digest, store.history.calls) for store in stores)) >> 2
-    votes = control.vote(call, error=error, value=value, states=digest, stale=any(s.stale for s in stores))
+    votes = control.vote(error=error, value=value, states=digest, stale=any(s.stale for s in stores))
     if not votes["states"].agreed:
-        raise FzeroError(
-            f"the ranks gave {call} different states, or states of different steps; pass the same on all"
-        )
+        problem = f"the ranks gave {call} different states, or states of different steps"
+        raise on_all_ranks(FzeroError(f"{problem}; pass the same on all"))
     if votes["stale"].high:
-        with control.together(call):
+        with control.together():
             for store in stores:
                 store.cast_weights(store.plan.trained)
         for store in stores:

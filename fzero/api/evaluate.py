@@ -1,23 +1,25 @@
 """Runs a function of the weights without gradients, under any spec."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import optree
 import torch
 from torch import Tensor
 
-from fzero.api.call import open_call
-from fzero.errors import FzeroError, RankError
+from fzero.api.call import control_of, open_call
+from fzero.comm.calls import Call, collective
+from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.loss import LossSums, read_loss
-from fzero.params.context import CallContext, map_leaves, stores_in
+from fzero.params.context import CallContext, current_call, map_leaves, states_in, stores_in
 from fzero.state.store import Store
-from fzero.state.train_state import TrainState, store_of
+from fzero.state.train_state import TrainState, store_of, topology_of
 from fzero.transforms.recipe import Accumulate
 
 
+@collective("evaluate")
 def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once: bool = False) -> Any:
     """Returns this rank's `fn(params, *args)`, run without gradients and with modules in eval mode.
 
@@ -29,24 +31,40 @@ def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once:
     >>> fz.evaluate(lambda params, x: params["w"] @ x, state, torch.ones(2))
     tensor(3.)
     """
+    control, call = control_of([state]), Call.current()
+    if not _needs_all_ranks(state, args):
+        # Only a collective in `fn` would wait for this rank, so it must not pass for a sharded evaluate.
+        call.name = "a collective in evaluate"
     if not callable(fn):
         raise FzeroError(
             f"evaluate takes a function first and the state second, not a {type(fn).__name__} first"
         )
     store = store_of(state)
-    return _evaluate(fn, store, to_device(args, store.device, store.plan.precision.batch_dtype), gather_once)
+    args = to_device(args, store.device, store.plan.precision.batch_dtype)
+    if call.name == "evaluate":
+        gather_once = bool(open_call(control, [store, *stores_in(args)], bool(gather_once)))
+    return _evaluate(fn, store, args, gather_once=gather_once, in_round=call.name == "evaluate")
 
 
-def _evaluate(fn: Callable[..., Any], store: Store, args: tuple[Any, ...], gather_once: bool) -> Any:
-    stores = [store, *stores_in(args)]
-    lazy = any(unit.lazy for each in stores for unit in each.plan.units)
-    if lazy or any(unit.divided for each in stores if each.stale for unit in each.plan.trained):
-        gather_once = bool(open_call(store.topology.control, "evaluate", stores, bool(gather_once)))
-    for each in stores:
+def _needs_all_ranks(*trees: Any) -> bool:
+    """Whether a state among them has sharded weights, or new masters that must be gathered."""
+    for state in states_in(trees):
+        plan = topology_of(state).plan
+        if any(unit.lazy for unit in plan.units):
+            return True
+        if any(unit.divided for unit in plan.trained) and store_of(state).stale:
+            return True
+    return False
+
+
+def _evaluate(
+    fn: Callable[..., Any], store: Store, args: tuple[Any, ...], *, gather_once: bool, in_round: bool
+) -> Any:
+    for each in [store, *stores_in(args)]:
         if each.stale:  # nothing of it is divided, so this rank needs no other
             each.cast_weights(each.plan.trained)
             each.stale = False
-    with torch.no_grad(), CallContext("evaluate", [store], args, training=False) as context:
+    with torch.no_grad(), CallContext([store], args, training=False) as context:
 
         def copy_out(leaf: Any) -> Any:
             lent = isinstance(leaf, Tensor) and any(view.owns(leaf) for view in context.views)
@@ -55,14 +73,18 @@ def _evaluate(fn: Callable[..., Any], store: Store, args: tuple[Any, ...], gathe
         if gather_once:
             for view in context.views:
                 view.gatherer.hold_all()
-        round = context.round(store.topology.eval_rounds, str(gather_once), repeats=True)
-        with round if lazy else nullcontext(), context.autocast():
-            result = fn(context.views[0].params(), *context.args())
+        with ExitStack() as stack:
+            if in_round:
+                rounds = store.topology.eval_rounds if context.lazy else {}
+                stack.enter_context(context.round(rounds, str(gather_once), repeats=True)).microbatch = 0
+            with context.autocast():
+                result = fn(context.views[0].params(), *context.args())
             context.check()
             result = map_leaves(copy_out, result)
     return result
 
 
+@collective("mean_loss")
 def mean_loss(
     loss_fn: Callable[..., Any], state: TrainState, batches: Iterable[Any], *args: Any
 ) -> tuple[Tensor, Any]:
@@ -75,26 +97,26 @@ def mean_loss(
     >>> fz.mean_loss(lambda params, x: fz.Loss((params["w"] * x).sum(), len(x)), state, batches)
     (tensor(0.7500), None)
     """
-    store = store_of(state)
+    control, store = control_of([state]), store_of(state)
     precision, k, sums = store.plan.precision, store.plan.recipe.get(Accumulate).k, LossSums(store.device)
 
     def run(params: Any, *args: Any) -> None:
         if isinstance(batches, Mapping | Tensor):
             raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
+        context = current_call.get()
+        assert context is not None
+        context.meetings().microbatch = -1
         for batch in batches:
             for part in split_any(batch, k) if isinstance(batch, Microbatches) else [batch]:
+                context.meetings().microbatch += 1
                 part = to_device(part, store.device, precision.batch_dtype)
                 own = optree.tree_map(lambda leaf: leaf, params)  # new containers, as in a step
                 sums.add(read_loss(loss_fn(own, part, *args), store.device))
 
-    error = None
-    try:
-        _evaluate(run, store, arguments_to_device(args, store.device), False)
-    except RankError:  # all ranks have it
-        raise
-    except Exception as raised:
-        error = raised
-    if not store.topology.control.vote("mean_loss", error=error, aux=sums.digest)["aux"].agreed:
-        sums.agree_on_aux(store.topology.control)
+    args = arguments_to_device(args, store.device)
+    open_call(control, [store, *stores_in(args)], nests=not _needs_all_ranks(state, args))
+    _evaluate(run, store, args, gather_once=False, in_round=True)
+    if not control.vote(aux=sums.digest)["aux"].agreed:
+        sums.agree_on_aux(control)
     store.topology.data.all_reduce(totals := sums.vector)()
     return sums.means(totals, store.plan.report_dtype)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 from fzero.comm.job import choose_device
 from fzero.errors import FzeroError, check_count
@@ -21,6 +22,7 @@ from fzero.transforms.recipe import Recipe, Transform, recipe_of
 from fzero.update.user_rules import initialize_rules
 
 
+@collective("init")
 def init(
     tx: Transform,
     params: Any,
@@ -52,25 +54,25 @@ def init(
     {'weight': tensor([1., 1.]), 'bias': tensor([0., 0.])}
     """
     control = ControlGroup()
-    with control.together("init"):
+    with control.together():
         recipe, (tree, tensors) = recipe_of(tx), describe(params)
         seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
     _compare(control, _facts(recipe, tree, chosen, weights is not None))
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
-    with control.together("init"):
+    with control.together():
         plan = Plan(
             recipe, tree.in_order(paths), control.rank, control.size, chosen.type, widest_dtype(chosen)
         )
         sources = Sources(tensors, metas, seed, None if weights is None else Weights(weights), initializer)
         sources.check(plan.tree.leaves, strict)
     topology = Topology(plan, control, chosen)
-    with control.together("init"):
+    with control.together():
         store = Store(topology, History(seed))
     with torch.no_grad():
         if chosen.type != "meta":  # a dry run has no values
             for unit in plan.units:
                 given = sources.broadcast(store, unit)
-                with control.together("init"):
+                with control.together():
                     sources.fill(store, unit, given)
                 if donate:
                     for tensor in (tensors[segment.leaf.path] for segment in unit.segments):
@@ -89,9 +91,9 @@ def _facts(recipe: Recipe, tree: Tree, device: torch.device, loads: bool) -> dic
 
 def _compare(control: ControlGroup, facts: dict[str, str]) -> None:
     """Raises on all ranks, with the first fact in which one differs from rank 0."""
-    if not control.vote("init", facts=zlib.crc32(repr(sorted(facts.items())).encode()))["facts"].agreed:
+    if not control.vote(facts=zlib.crc32(repr(sorted(facts.items())).encode()))["facts"].agreed:
         first = control.first(facts)
-        with control.together("init"):
+        with control.together():
             if name := next((name for name in first | facts if first.get(name) != facts.get(name)), None):
                 raise FzeroError(
                     f"the ranks differ in {name}: rank 0 has {first.get(name)}, and rank {control.rank} has "

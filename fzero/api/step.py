@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero.api.call import control_of, open_call
+from fzero.comm.calls import collective
 from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
@@ -57,9 +58,9 @@ class _Chains:
         return stores
 
     def backward(
-        self, call: str, loss_fn: LossFn, state: Any, batch: Any, args: tuple[Any, ...], copy: bool
+        self, loss_fn: LossFn, state: Any, batch: Any, args: tuple[Any, ...], copy: bool
     ) -> list[GradHandle]:
-        states = self.unpack(state)
+        control = control_of(states := self.unpack(state))
         stores, others, microbatches, error = [], [], [], None
         try:
             stores, others, microbatches = self.stores(states), stores_in(args), split(batch, self.k)
@@ -67,16 +68,20 @@ class _Chains:
             stores = [store.copy() for store in stores] if copy else stores
         except Exception as raised:
             error = raised
-        most = open_call(control_of(states), call, stores + others, len(microbatches), error)
-        with torch.inference_mode(False), CallContext(call, stores, args, training=True) as context:
+        most = open_call(control, stores + others, len(microbatches), error)
+        with torch.inference_mode(False), CallContext(stores, args, training=True) as context:
             backward = Backward(context, lambda params, *rest: loss_fn(self.pack(params), *rest), most)
             return backward.run(microbatches)
 
-    def commit(self, call: str, state: Any, handles: list[GradHandle], donate: bool) -> tuple[Any, Any]:
-        olds, metrics = self.unpack(state), update(call, handles)
-        if donate:
-            for old in olds:
-                consume(old)
+    def commit(self, state: Any, handles: list[GradHandle], donate: bool) -> tuple[Any, Any]:
+        olds = self.unpack(state)
+
+        def retire() -> None:
+            if donate:
+                for old in olds:
+                    consume(old)
+
+        metrics = update(handles, retire)
         states = [TrainState(grads.store, old.extra) for grads, old in zip(handles, olds, strict=True)]
         return self.pack(states), self.pack(metrics)
 
@@ -133,9 +138,10 @@ def make_step(tx: Chains, loss_fn: LossFn, *, donate: bool = True) -> Callable[.
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @collective("step")
     def step(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
-        handles = chains.backward("step", loss_fn, state, batch, args, copy=not donate)
-        return chains.commit("step", state, handles, donate)
+        handles = chains.backward(loss_fn, state, batch, args, copy=not donate)
+        return chains.commit(state, handles, donate)
 
     return step
 
@@ -176,8 +182,9 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @collective("value_and_grad")
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
-        handles = chains.backward("value_and_grad", loss_fn, state, batch, args, copy=False)
+        handles = chains.backward(loss_fn, state, batch, args, copy=False)
         grads, verdict = [_read_gradients(handle) for handle in handles], judge(handles)
         return chains.pack([report(handle, verdict) for handle in handles]), chains.pack(grads)
 
@@ -186,11 +193,12 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
 
 def _read_gradients(handle: GradHandle) -> Gradients:
     store = handle.store
-    with store.disk_errors("value_and_grad"):
+    with store.disk_errors():
         shapes = {path: store.tensors[path, "param"].local_shape for path in store.plan.leaf_index}
         return Gradients(((path, handle.share(path).view(shapes[path])) for path in shapes), handle.outcome)
 
 
+@collective("apply_gradients")
 def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) -> tuple[Any, Metrics | Any]:
     """The second half of a step. `grads` has, for each trained leaf, this rank's share or the whole tensor.
 
@@ -203,6 +211,7 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
     """
     chains = _Chains(tx)
     states, stores, handles, error = chains.unpack(state), [], [], None
+    control = control_of(states)
     try:
         stores = [store if donate else store.copy() for store in chains.stores(states)]
         if len(chains.unpack(grads)) != len(stores):
@@ -211,7 +220,7 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
             handles.append(write_gradients(store, each, getattr(each, "outcome", None)))
     except Exception as raised:
         error = raised
-    open_call(control_of(states), "apply_gradients", stores, error=error)
+    open_call(control, stores, error=error)
     for handle in handles:
         handle.store.topology.world.all_reduce(handle.squares)()
-    return chains.commit("apply_gradients", state, handles, donate)
+    return chains.commit(state, handles, donate)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fzero.api.call import control_of, open_call
+from fzero.comm.calls import Call, collective, on_all_ranks
 from fzero.errors import FzeroError
 from fzero.state.redistribute import SHARES, WHOLE, as_share, redistribute
 from fzero.state.store import Store
@@ -22,6 +23,7 @@ def _join(state: TrainState, choose: Callable[[Store], Chosen], device: Any) -> 
     control, chosen, error = control_of([state]), {}, None
     # Of a state that is divided nowhere, one rank may ask alone.
     divided = isinstance(state, TrainState) and any(unit.divided for unit in topology_of(state).plan.units)
+    Call.current().solitary |= not divided
     try:
         chosen = choose(store_of(state))
     except FzeroError as raised:
@@ -29,19 +31,21 @@ def _join(state: TrainState, choose: Callable[[Store], Chosen], device: Any) -> 
             raise
         error = raised
     if divided:
-        open_call(control, "unshard", [] if error else [store_of(state)], error=error)
+        open_call(control, [] if error else [store_of(state)], error=error)
         names = [(t.path, t.slot, t.dtype if share is None else share.dtype) for t, share in chosen.items()]
-        if not control.vote("unshard", names=zlib.crc32(repr(names).encode()))["names"].agreed:
-            raise FzeroError("the ranks asked for different whole tensors; all must name the same leaves")
+        if not control.vote(names=zlib.crc32(repr(names).encode()))["names"].agreed:
+            problem = "the ranks asked for different whole tensors; all must name the same leaves"
+            raise on_all_ranks(FzeroError(problem))
     store, joined = store_of(state), {}
     for tensor, share in chosen.items():
-        with store.disk_errors("unshard") if divided else nullcontext():
+        with store.disk_errors() if divided else nullcontext():
             own = {tensor: tensor.share() if share is None else share}
         whole = redistribute(store.topology, own, SHARES, WHOLE)[tensor]
         joined[tensor.path] = whole.to(device or store.device)
     return joined
 
 
+@collective("unshard")
 def full_params(state: TrainState, *, slot: str = "param", device: torch.device | str | None = None) -> Any:
     """A copy of the whole tree, as plain tensors in master precision. If it is sharded, all ranks call it.
 
@@ -63,6 +67,7 @@ def full_params(state: TrainState, *, slot: str = "param", device: torch.device 
     return topology_of(state).plan.tree.build(whole)
 
 
+@collective("unshard")
 def unshard(state: TrainState, shares: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Whole tensors from shares by path that are laid out like `state.params`. All ranks call it.
 

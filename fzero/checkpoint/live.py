@@ -7,6 +7,7 @@ import torch
 
 from fzero.checkpoint import archives, formats
 from fzero.checkpoint.contents import Checkpoint, Stored, joined
+from fzero.comm.calls import collective
 from fzero.state.redistribute import SHARES, WHOLE, redistribute
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
@@ -74,12 +75,17 @@ def aggregate(source: formats.PathLike | TrainState, *, tag: str | int | None = 
         checkpoint = formats.open_checkpoint(formats.as_path("aggregate", source), tag)
         archives.check(checkpoint.archives)
         return checkpoint
+    return _aggregate_live(source)
+
+
+@collective("unshard")
+def _aggregate_live(source: TrainState) -> Checkpoint:
     store = store_of(source)
     control, saved, tensors = store.topology.control, saved_tensors(store), []
-    control.vote("unshard")
+    control.vote()
     ranges = control.exchange([(held.start, held.stop if held.primary else held.start) for held in saved])
     for held, spans in zip(saved, zip(*ranges, strict=True), strict=True):
-        with store.disk_errors("unshard"):
+        with store.disk_errors():
             share = held.share()
         whole = redistribute(store.topology, {held: share}, SHARES, WHOLE)[held].cpu().view(-1)
         ranks = sorted(range(len(spans)), key=spans.__getitem__)

@@ -6,6 +6,7 @@ import torch
 
 from fzero.checkpoint import archives, background, formats, live, matching
 from fzero.checkpoint.contents import Checkpoint, Stored, listing, runs
+from fzero.comm.calls import collective, on_all_ranks
 from fzero.errors import FzeroError
 from fzero.state.store import History, Store
 from fzero.state.tensors import LogicalTensor
@@ -15,6 +16,7 @@ from fzero.update.user_rules import initialize_rules
 Sources = dict[LogicalTensor, Stored]
 
 
+@collective("load")
 def load(
     dir: formats.PathLike,
     like: TrainState,
@@ -46,7 +48,7 @@ def load(
     """
     old = store_of(like)
     control = old.topology.control
-    with control.together("load"):
+    with control.together():
         background.wait()
         root = formats.as_path("load", dir)
         found = formats.find(root, tag) if control.rank == 0 else None
@@ -57,13 +59,13 @@ def load(
     if chosen is None:
         return like
     checkpoint, sources = _open(root / chosen, old, strict, only_weights)
-    with control.together("load"):
+    with control.together():
         store = _successor(old, sources, donate)
         if donate:  # `like` is given up only after all ranks have their memory, and found their ranges whole.
             _read(sources, into=None)
     if donate:
         consume(like)
-    with control.together("load"):
+    with control.together():
         _read(sources, into=store)
         if not only_weights:
             _restore_counters(store, checkpoint)
@@ -73,16 +75,17 @@ def load(
 
 def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:
     control = like.topology.control
-    with control.together("load"):
+    with control.together():
         checkpoint = formats.read(location)
         archives.check(checkpoint.archives[control.rank :: control.size])
         sources = matching.match(checkpoint, like, strict=strict, only_weights=only_weights)
         differing = matching.other_base(sources)
     if names := list(dict.fromkeys(repr(path) for paths in control.exchange(differing) for path in paths)):
-        raise FzeroError(
+        error = FzeroError(
             f"{checkpoint.location} was saved without its frozen leaves, and the state has other values for "
             f"{listing(names)}; make the state from the same base model"
         )
+        raise on_all_ranks(error)
     return checkpoint, {held: tensor for held, tensor in sources.items() if tensor.sample is None}
 
 
@@ -133,7 +136,7 @@ def _start_new_rules(old: Store, store: Store, sources: Sources) -> None:
     ruled = {old.tensors[field.path, field.slot] for field in old.plan.rule_state}
     if ruled - sources.keys():
         initialize_rules(store)
-        with store.topology.control.together("load"):
+        with store.topology.control.together():
             _read({held: tensor for held, tensor in sources.items() if held in ruled}, into=store)
 
 

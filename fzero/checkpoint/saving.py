@@ -19,6 +19,8 @@ from fzero.checkpoint import background as saves
 from fzero.checkpoint import directory, formats
 from fzero.checkpoint.share import Share
 from fzero.comm import job
+from fzero.comm.board import board, posts, publish
+from fzero.comm.calls import Call, collective, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError, check_count, check_number
 from fzero.state.store import Store
@@ -59,6 +61,7 @@ def save(
 def save(
     dir: formats.PathLike, state: TrainState, *, background: bool, **options: Unpack[_Options]
 ) -> Path | saves.PendingSave: ...
+@collective("save")
 def save(
     dir: formats.PathLike,
     state: TrainState,
@@ -106,11 +109,17 @@ def save(
         return request, Share(store, _as_json(extra), frozen=frozen, snapshot=background)
 
     if any(held.divided for held in store.tensors.values()):
-        finish = _start_together(store, prepare, patience)
-    elif store.plan.rank == 0:
-        finish = _start_alone(store, prepare)
-    else:
-        finish = partial(_follow, store.topology.control, _topic(store), prepare()[0])
+        write = _start_together(store, prepare, patience)
+        if not background:
+            return write(store.topology.control)
+        # The thread runs beside the votes of steps, so it has a channel of its own.
+        writers, on_own_channel = ControlGroup("saves"), collective("save", channel="saves")
+        writers.connect()
+        return on_own_channel(saves.PendingSave)(partial(on_own_channel(write), writers))
+    Call.current().solitary = True
+    if store.plan.rank == 0:
+        return _save_alone(store, prepare, background)
+    finish = partial(_follow, store.topology.control, _topic(store), prepare()[0])
     return saves.PendingSave(finish) if background else finish()
 
 
@@ -121,38 +130,37 @@ def _as_json(extra: Any) -> Any:
         raise FzeroError(f"save: extra must be JSON data ({error}); convert tensors with .tolist()") from None
 
 
-def _start_together(store: Store, prepare: Callable[[], tuple[_Request, Share]], timeout: float) -> Any:
+def _start_together(
+    store: Store, prepare: Callable[[], tuple[_Request, Share]], timeout: float
+) -> Callable[[ControlGroup], Path]:
     control = store.topology.control
     try:
-        control.vote("save", timeout=timeout)
+        control.vote(timeout=timeout)
     except FzeroError as error:
-        raise FzeroError(f"{error}. The state is sharded, so no rank can save it alone") from None
-    with control.together("save"):
+        error.args = (f"{error}. The state is sharded, so no rank can save it alone",)
+        raise
+    with control.together():
         request, share = prepare()
     tags, calls = zip(*control.exchange((request.tag, store.history.calls)), strict=True)
     if len(set(calls)) > 1:
-        raise FzeroError(
-            f"save: the ranks passed different states, after {list(calls)} steps; pass the same one"
-        )
+        problem = f"save: the ranks passed different states, after {list(calls)} steps"
+        raise on_all_ranks(FzeroError(f"{problem}; pass the same one"))
     _compare_tags(dict(enumerate(tags)), request.tag_check)
-    with control.together("save"):
+    with control.together():
         made = directory.begin(request.root).name if control.rank == 0 else ""
     staging = request.root / control.first(made)
     if unseen := [rank for rank, seen in enumerate(control.exchange(_soon(staging.is_dir))) if not seen]:
         directory.discard(staging)
-        raise _not_shared(unseen, request.root)
-    # The rest may run on another thread, beside the votes of steps, so it has a process group of its own.
-    writers = ControlGroup("saves")
-    writers.vote("save")  # makes that group now, while all ranks are here
-    return partial(_write, writers, share, staging, tags[0], request.keep)
+        raise on_all_ranks(_not_shared(unseen, request.root))
+    return partial(_write, share, staging, tags[0], request.keep)
 
 
-def _write(control: ControlGroup, share: Share, staging: Path, tag: str, keep: int | None) -> Path:
+def _write(share: Share, staging: Path, tag: str, keep: int | None, control: ControlGroup) -> Path:
     try:
-        with control.together("save"):
+        with control.together():
             report = share.write(staging)
         reports, name = control.collect(report), ""
-        with control.together("save"):
+        with control.together():
             if control.rank == 0:
                 name = directory.commit(staging, tag, share.manifest(reports)).name
                 directory.prune(staging.parent, keep)
@@ -167,42 +175,35 @@ def _topic(store: Store) -> str:
     return f"save/{store.plan.digest}/{store.history.calls}"
 
 
-def _post(control: ControlGroup, topic: str, news: dict[str, Any]) -> None:
-    """Leaves `news` for any rank that cares to look. It waits for nobody."""
-    if not control.alone:
-        job.board().append(topic, json.dumps(news) + "\n")  # type: ignore[attr-defined]
+def _save_alone(
+    store: Store, prepare: Callable[[], tuple[_Request, Share]], background: bool
+) -> Path | saves.PendingSave:
+    topic, ticket = _topic(store), uuid.uuid4().hex
 
-
-def _posts(topic: str) -> list[dict[str, Any]]:
-    board = job.board()
-    return [json.loads(line) for line in board.get(topic).splitlines()] if board.check([topic]) else []
-
-
-def _start_alone(store: Store, prepare: Callable[[], tuple[_Request, Share]]) -> Callable[[], Path]:
-    control, topic, ticket = store.topology.control, _topic(store), uuid.uuid4().hex
+    def tell(**news: object) -> None:
+        if store.topology.control.connected:
+            publish(board(), topic, {"id": ticket, **news})
 
     def reporting(action: Callable[[], Any]) -> Any:
         try:
             return action()
-        except Exception as error:
-            _post(control, topic, {"id": ticket, "error": f"rank 0 raised {type(error).__name__}: {error}"})
+        except BaseException as error:
+            tell(error=f"rank 0 raised {type(error).__name__}: {error}")
             raise
 
-    request, share = reporting(prepare)
-    _post(control, topic, {"id": ticket, "root": str(request.root), "tag": request.tag})
+    def start() -> Path | saves.PendingSave:
+        request, share = prepare()
+        tell(root=str(request.root), tag=request.tag)
 
-    def finish() -> Path:
-        path = _write(
-            ControlGroup(alone=True), share, directory.begin(request.root), request.tag, request.keep
-        )
-        _post(
-            control,
-            topic,
-            {"id": ticket, "name": path.name, "number": directory.saved(request.root)[-1].number},
-        )
-        return path
+        def finish() -> Path:
+            staging = directory.begin(request.root)
+            path = _write(share, staging, request.tag, request.keep, ControlGroup(alone=True))
+            tell(name=path.name, number=directory.saved(request.root)[-1].number)
+            return path
 
-    return partial(reporting, finish)
+        return saves.PendingSave(partial(reporting, finish)) if background else finish()
+
+    return reporting(start)
 
 
 def _follow(control: ControlGroup, topic: str, request: _Request) -> Path:
@@ -228,7 +229,7 @@ def _outcome(control: ControlGroup, topic: str, request: _Request) -> dict[str, 
 
     def news() -> list[dict[str, Any]]:
         merged: dict[str, dict[str, Any]] = {}
-        for post in _posts(topic):
+        for post in posts(board(), topic):
             merged.setdefault(post["id"], {}).update(post)
         return [post for ticket, post in merged.items() if ticket not in _followed]
 
@@ -271,8 +272,9 @@ def _compare_tags(tags: dict[int, str], tag_check: str) -> None:
         return
     message = f"save: rank 0 has the tag {tags[0]!r}, but rank {others[0]} has {tags[others[0]]!r}"
     if tag_check == "fail":
-        raise FzeroError(f"{message}; pass the same tag, or tag_check='ignore' to use rank 0's")
-    warnings.warn(f"{message}; rank 0's is used", stacklevel=4)
+        fix = "pass the same tag, or tag_check='ignore' to use rank 0's"
+        raise on_all_ranks(FzeroError(f"{message}; {fix}"))
+    warnings.warn(f"{message}; rank 0's is used", stacklevel=6)
 
 
 def _not_shared(ranks: list[int], root: Path) -> FzeroError:

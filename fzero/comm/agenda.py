@@ -66,12 +66,15 @@ class Agenda:
     A round's list holds codes. The cursor is the position in it up to which this rank has taken part.
     """
 
-    def __init__(self, control: ControlGroup, call: str) -> None:
-        self.control, self.call = control, call
+    def __init__(self, control: ControlGroup) -> None:
+        self.control = control
+        self.done = False  # this rank has finished its round without an error, and only serves the others
+        self.votes: dict[str, Extremes] = {}  # the last that were cast
         self.budget = 0  # bytes that tasks which started early may hold
         self._tasks: list[Task] = []
         self._deferred: Exception | None = None  # this rank's error, which the next vote carries
         self._raised: BaseException | None = None  # the error that a vote has raised on all ranks
+        self._harmless: Exception | None = None  # the last error of a task that had not yet sent anything
         self._tickets: dict[int, Any] = {}  # by position, of the tasks that started early
         self._begin((), ())
 
@@ -82,14 +85,18 @@ class Agenda:
 
     def close(self) -> None:
         """Lets go of what refers back to this object: a cycle would keep tensors alive."""
-        self._tasks, self._tickets, self._deferred, self._raised = [], {}, None, None
+        self._tasks, self._tickets = [], {}
+        self._deferred = self._raised = self._harmless = None
 
     @contextmanager
-    def round(self, memory: Rounds, key: str, *, repeats: bool = False) -> Iterator[None]:
+    def round(
+        self, memory: Rounds, key: str, *, repeats: bool = False, ballot: Callable[[], dict[str, int]] = dict
+    ) -> Iterator[None]:
         """Runs a block that may call `need`. An error in it, on any rank, is raised on all.
 
         `memory[key]` holds the lists of the last rounds. With `repeats` the block may make any number of
         passes, as in decoding: the list then starts empty, and each vote adds the rest of one pass.
+        The vote that ends the round also carries `ballot()`, whose results are then in `votes`.
         """
         recent = [order for order in memory.get(key, ()) if max(order, default=0) < len(self._tasks)]
         if repeats:
@@ -98,14 +105,17 @@ class Agenda:
             self._begin(merge(recent), ())
         try:
             with self.deferring():
-                self._look_ahead()
+                self._guarded(self._look_ahead)
                 yield
             trace = one_pass(self._trace) if repeats else tuple(self._trace)
-            agreed = self._finish(trace)
+            self._finish(digest=hash(trace) >> 2, **ballot())
+        except BaseException as error:
+            self.control.abort(error)
+            raise
         finally:
             for position, ticket in self._tickets.items():
                 self._tasks[self._order[position]].drop(ticket)
-        needed = trace if agreed else merge(self.control.exchange(trace))
+        needed = trace if self.votes["digest"].agreed else merge(self.control.exchange(trace))
         memory[key] = [needed] if repeats else [*recent, needed][-_MEMORY:]
 
     @contextmanager
@@ -114,15 +124,20 @@ class Agenda:
         try:
             yield
         except Exception as error:
-            self._deferred = self._deferred or error
+            self.defer(error)
             if not self.control.alone:  # its frames hold activations, and serving the others takes memory
                 traceback.clear_frames(error.__traceback__)
+
+    def defer(self, error: Exception) -> None:
+        if self._deferred is None:
+            self._deferred = error
+            self.control.announce(error)
 
     def vote(self, **values: int) -> dict[str, Extremes]:
         """A vote that carries any error held back."""
         if self._raised is None:
             try:
-                return self.control.vote(self.call, error=self._deferred, **values)
+                return self.control.vote(error=self._deferred, **values)
             except BaseException as error:
                 # The others have left the call, so this must stand even if the loss swallows it.
                 self._raised = error
@@ -132,37 +147,64 @@ class Agenda:
         """Asks for a task in the next round only."""
         self._trace.append(code)
 
+    def forget(self) -> None:
+        """Leaves the task that was last needed out of the next round's list."""
+        self._trace.pop()
+
     def need(self, code: int) -> Any:
         """Starts the task, unless that has happened early, and returns its ticket."""
+        return self._guarded(self._reach, code)
+
+    def _reach(self, code: int) -> Any:
         self.note(code)
         if code not in islice(self._order, self._cursor, None):
             self._walk(len(self._order))
-            self._ask(code, 0)
+            self._ask(code)
         self._walk(self._order.index(code, self._cursor))
         return self._step()
+
+    def _guarded(self, move: Callable[..., Any], *args: int) -> Any:
+        """Moves along the list. After an error on the way, this rank no longer knows its place in it."""
+        try:
+            return move(*args)
+        except BaseException as error:
+            if error is not self._harmless:
+                self.control.abort(error)
+            raise
+
+    def _start(self, task: Task) -> Any:
+        channel = self.control.channel if self.control.connected else None
+        before = channel and channel.activity
+        try:
+            return task.start()
+        except Exception as error:
+            # A task that has sent nothing, as when memory ran out, can start again later.
+            self._harmless = error if before == (channel and channel.activity) else None
+            raise
 
     def _begin(self, order: Sequence[int], cycle: Sequence[int]) -> None:
         self._order, self._cycle = list(order), list(cycle)
         self._trace: list[int] = []  # the codes that this rank has needed in this round
-        self._tickets = {}
+        self._tickets, self.done = {}, False
         self._cursor = self._ahead = self._booked = 0  # `_booked` is the part of the budget that is in use
 
-    def _finish(self, trace: Order) -> bool:
-        """Serves the others until all are done. Says whether all needed the same tasks."""
+    def _finish(self, **ballot: int) -> None:
+        """Serves the others until all are done."""
         while True:
+            self.done = self._deferred is None
             self._walk(len(self._order))
-            if (agreed := self._ask(_DONE, hash(trace) >> 2)) is not None:
-                return agreed
+            if self._ask(_DONE, **ballot):
+                return
 
-    def _ask(self, code: int, digest: int) -> bool | None:
-        """Extends the list by what any rank asks for. If all are done, says whether their digests agree."""
-        votes = self.vote(code=code, digest=digest)
+    def _ask(self, code: int, **ballot: int) -> bool:
+        """Extends the list by what any rank asks for, or says that all are done."""
+        self.votes = votes = self.vote(code=code, **ballot)
         if votes["code"].high == _DONE:
-            return votes["digest"].agreed
+            return True
         wanted = [code] if votes["code"].agreed else sorted(set(self.control.exchange(code)) - {_DONE})
         guess = self._cycle[self._cycle.index(wanted[0]) + 1 :] if wanted[0] in self._cycle else []
         self._order += [wanted[0], *(other for other in wanted[1:] if other not in guess), *guess]
-        return None
+        return False
 
     def _walk(self, position: int) -> None:
         """Takes part in the tasks before `position`, for the sake of the other ranks."""
@@ -182,7 +224,7 @@ class Agenda:
             self._booked -= task.nbytes
             ticket = self._tickets.pop(self._cursor)
         else:
-            ticket = task.start()
+            ticket = self._start(task)
         self._cursor += 1
         try:
             if look_ahead:
@@ -201,6 +243,6 @@ class Agenda:
                 task.prepare()
                 return
             if task.nbytes:
-                self._tickets[self._ahead] = task.start()
+                self._tickets[self._ahead] = self._start(task)
                 self._booked += task.nbytes
             self._ahead += 1

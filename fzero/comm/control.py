@@ -1,7 +1,6 @@
 """Agreement among ranks. Votes run on the host, so they never wait for a device."""
 
-import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -10,26 +9,15 @@ import torch
 import torch.distributed as dist
 
 from fzero.comm import job, transports
+from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
+from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
-from fzero.errors import ErrorReport, FzeroError, RankError
+from fzero.comm.roll_call import Status
+from fzero.errors import ErrorReport, FzeroError
 from fzero.storage.device import HOST
 
 T = TypeVar("T")
-# Every vote says which call it belongs to, so ranks in different calls get an error rather than a hang.
-CALLS = (
-    "init",
-    "step",
-    "value_and_grad",
-    "apply_gradients",
-    "evaluate",
-    "mean_loss",
-    "unshard",
-    "lockstep",
-    "save",
-    "load",
-    "Preemption.requested",
-)
-_BALLOT = 6  # numbers in a vote. All votes have one size, so that any two can meet
+_BALLOT = 10  # numbers in a vote. All votes have one size, so that any two can meet
 
 
 class Extremes(NamedTuple):
@@ -46,20 +34,29 @@ class Extremes(NamedTuple):
 class ControlGroup:
     """All ranks of the job, or with `alone` just this one, as one thread talks to them.
 
-    Groups on different channels can communicate at the same time. By default the channel is the thread's.
+    Its methods work inside a function that is marked with `@collective`. `channel` is as in `open_channel`.
     """
 
     def __init__(self, channel: str | None = None, *, alone: bool = False) -> None:
-        self.alone, self._channel = alone or not job.join(), channel
+        self.alone, self._name = alone or not job.join(), channel
+        self.connected = not self.alone  # whether the other ranks are real
         self.rank, self.size = (0, 1) if alone else (job.rank(), job.world_size())
+        self._hosts: dict[int, dist.ProcessGroup] = {}  # this epoch's
 
     @cached_property
-    def channel(self) -> str:
-        return self._channel or job.thread_channel()
+    def channel(self) -> Channel:
+        return open_channel(self._name)
 
-    @cached_property
-    def _host(self) -> dist.ProcessGroup:
-        return job.process_group([list(range(self.size))], "cpu", f"{self.channel} votes")
+    @property
+    def epoch(self) -> int:
+        """When this changes, what `group` has returned is of no more use."""
+        return self.channel.epoch if self.connected else 0
+
+    def connect(self) -> None:
+        """Makes the connections for votes now, for a thread that must not make them later."""
+        if self.connected:
+            self.channel.recover()
+            self._host()
 
     def group(self, rows: list[list[int]], device_type: str) -> Group:
         """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one."""
@@ -67,77 +64,124 @@ class ControlGroup:
         if self.alone or len(rows[0]) == 1 < self.size:
             return Group()
         kind = transports.choose(device_type, len(rows[0]))
-        purposes = (f"{self.channel} tensors {number}" for number in range(kind.connections))
-        return Group(kind(*(job.process_group(rows, device_type, purpose) for purpose in purposes)))
+        groups = [self.channel.group(rows, device_type, f"tensors {i}") for i in range(kind.connections)]
+        return Group(kind(self.channel, *groups))
 
     def vote(
-        self, call: str, *, error: Exception | None = None, timeout: float | None = None, **values: int
+        self, *, error: Exception | None = None, timeout: float | None = None, **values: int
     ) -> dict[str, Extremes]:
         """The extremes of each of `values` over the ranks. If any rank brings an error, all raise.
 
-        A rank gives up after `timeout` seconds. Its ballot still meets the others' next vote.
+        The first vote of a call also checks that all ranks are in that call, within `timeout` seconds.
         """
         if self.alone:
             if error is not None:
                 raise error
             return {name: Extremes(value, value) for name, value in values.items()}
-        ballot = [CALLS.index(call), error is not None, *values.values()]
-        calls, failed, *rest = self._count(call, ballot + [0] * (_BALLOT - len(ballot)), timeout)
-        if not calls.agreed:
-            raise FzeroError(
-                f"some ranks are in {CALLS[calls.low]} while others are in {CALLS[calls.high]}; all ranks "
-                "must make the same calls in the same order (for uneven data, loop over fz.lockstep(loader))"
-            ) from error
+        call = Call.using(self.channel)
+        ballot = [NAMES.index(call.name), error is not None, *values.values()]
+        _, failed, *rest = self._tally(ballot) if call.opened else self._open(call, ballot, timeout, error)
+        call.close = self.vote
         if failed.high:
-            raise self._shared(error) from error
+            reports = self.exchange(None if error is None else ErrorReport.of(self.rank, error))
+            watchdog_of(self.channel).deferred = None
+            raise on_all_ranks(next(report for report in reports if report).rebuild()) from error
         return dict(zip(values, rest, strict=False))
 
-    def _count(self, call: str, ballot: list[int], timeout: float | None) -> list[Extremes]:
-        # The maximum of the negated values gives the minimum, in the same all-reduce.
-        tally = torch.tensor([[-value, value] for value in ballot], dtype=torch.int64, device=HOST)
-        traffic.votes += 1
-        work = job.transfer(lambda: dist.all_reduce(tally, dist.ReduceOp.MAX, self._host, async_op=True))
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while deadline is not None and not work.is_completed():
-            if time.monotonic() > deadline:
-                raise FzeroError(f"all ranks must call {call}, but some had not after {timeout:g} s")
-            time.sleep(0.001)
-        job.transfer(work.wait)
-        return [Extremes(-negated, high) for negated, high in tally.tolist()]
-
     @contextmanager
-    def together(self, call: str) -> Iterator[None]:
+    def together(self) -> Iterator[None]:
         """Runs a block that holds no collectives. If it raises on any rank, it raises on all."""
         try:
             yield
         except Exception as error:
-            self.vote(call, error=error)
+            self.vote(error=error)
         else:
-            self.vote(call)
+            self.vote()
+
+    def announce(self, error: Exception) -> None:
+        """Has an error shown soon, even if the vote that is to carry it cannot take place."""
+        if self.connected and not is_on_all_ranks(error):
+            watchdog_of(self.channel).deferred = ErrorReport.of(self.rank, error)
+
+    def abort(self, error: BaseException) -> None:
+        """For an error after which this rank cannot keep its place in the collectives."""
+        if self.connected and not is_on_all_ranks(error):
+            self.channel.abort(error)
+
+    def foreign_collectives(self) -> dict[dist.ProcessGroup, int]:
+        """How many collectives the caller's own code has started since this call began, by group."""
+        return watchdog_of(self.channel).foreign() if self.connected else {}
+
+    def gather(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's `numbers`, by rank. This and the next three may run only after a vote."""
+        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device=HOST)
+        table[self.rank] = torch.tensor(numbers, device=HOST)
+        traffic.votes += 1
+        self.channel.run(dist.all_reduce, table, dist.ReduceOp.SUM, self._host())
+        return table.tolist()
 
     def exchange(self, value: T) -> list[T]:
-        """Every rank's `value`, by rank. Call it only where a vote has shown that all ranks are."""
+        """Every rank's `value`, by rank."""
         values = [value] * self.size
         if not self.alone:
             traffic.votes += 1
-            job.transfer(dist.all_gather_object, values, value, self._host)
+            self.channel.run(dist.all_gather_object, values, value, self._host())
         return values
 
     def collect(self, value: T) -> list[T]:
         """Like `exchange`, for values that are large: the other ranks get an empty list."""
         values = [value] * self.size if self.rank == 0 else []
         if not self.alone:
-            job.transfer(dist.gather_object, value, values or None, 0, self._host)
+            self.channel.run(dist.gather_object, value, values or None, 0, self._host())
         return values
 
     def first(self, value: T) -> T:
         """Rank 0's `value`."""
         box = [value]
         if not self.alone:
-            job.transfer(dist.broadcast_object_list, box, 0, self._host, HOST)
+            self.channel.run(dist.broadcast_object_list, box, 0, self._host(), HOST)
         return box[0]
 
-    def _shared(self, error: Exception | None) -> RankError:
-        """The error of the lowest rank that has one, rebuilt so that it is the same on all ranks."""
-        reports = self.exchange(None if error is None else ErrorReport.of(self.rank, error))
-        return next(report for report in reports if report).rebuild()
+    def _host(self, timeout: float | None = None) -> dist.ProcessGroup:
+        if (epoch := self.channel.epoch) not in self._hosts:
+            self._hosts = {epoch: self.channel.group([list(range(self.size))], "cpu", "votes", timeout)}
+        return self._hosts[epoch]
+
+    def _open(
+        self, call: Call, ballot: list[int], timeout: float | None, own: Exception | None
+    ) -> list[Extremes]:
+        while True:
+            try:
+                names, *rest = self._tally(ballot, timeout)
+                if not names.agreed:
+                    self._tally([])  # a rank with a pending Ctrl-C leaves its call now, and may join this one
+                break
+            except Exception:
+                if not self.channel.skip_old_fault():
+                    raise
+        call.opened = True
+        if not names.agreed:
+            error = FzeroError(
+                f"some ranks are in {NAMES[names.low]} while others are in {NAMES[names.high]}; all ranks "
+                "must make the same calls in the same order (for uneven data, loop over fz.lockstep(loader))"
+            )
+            raise on_all_ranks(error) from own
+        self.channel.settle()
+        return [names, *rest]
+
+    def _tally(self, ballot: list[int], timeout: float | None = None) -> list[Extremes]:
+        # The maximum of the negated values gives the minimum, in the same all-reduce.
+        pairs = [[-value, value] for value in ballot] + [[0, 0]] * (_BALLOT - len(ballot))
+        tally, channel = torch.tensor(pairs, dtype=torch.int64, device=HOST), self.channel
+        traffic.votes += 1
+
+        def count(host: dist.ProcessGroup) -> None:
+            work = dist.all_reduce(tally, dist.ReduceOp.MAX, host, async_op=True)
+            if timeout is not None:
+                Status(channel.call, waiting=True).post(channel.store, self.rank)
+                while not work.is_completed():
+                    channel.pause(timeout)
+            work.wait()
+
+        channel.run(count, self._host(timeout))
+        return [Extremes(-negated, high) for negated, high in tally.tolist()]

@@ -1,18 +1,11 @@
-"""Joins the job that a launcher started, and keeps fzero's own process groups."""
+"""Joins the job that a launcher started, and reads its settings."""
 
-import atexit
 import os
-import sys
-import threading
 import time
 import uuid
 import warnings
-import weakref
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,27 +13,10 @@ import torch.distributed as dist
 from fzero.errors import FzeroError, check_number
 from fzero.storage import device as devices
 
-T = TypeVar("T")
-_THREAD_PATIENCE = 5.0  # seconds that a second thread waits for the second threads of the other ranks
+started_by_fzero = False  # whether it was fzero that initialised torch.distributed
 
 
-@dataclass
-class _Job:
-    """What fzero keeps for as long as torch.distributed stays initialised."""
-
-    thread: threading.Thread = field(default_factory=threading.current_thread)  # the first to communicate
-    groups: dict[Hashable, dist.ProcessGroup] = field(default_factory=dict)
-    lost: str | None = None  # why no transfer can succeed any more
-
-
-_jobs: weakref.WeakKeyDictionary[object, _Job] = weakref.WeakKeyDictionary()
-
-
-def _job() -> _Job:
-    return _jobs.get(dist.group.WORLD) or _jobs.setdefault(dist.group.WORLD, _Job())
-
-
-def _joined() -> bool:
+def joined() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
@@ -50,7 +26,7 @@ def rank() -> int:
     >>> fz.rank()
     0
     """
-    return dist.get_rank() if _joined() else int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
+    return dist.get_rank() if joined() else int(os.environ.get("RANK", 0)) if world_size() > 1 else 0
 
 
 def world_size() -> int:
@@ -59,13 +35,24 @@ def world_size() -> int:
     >>> fz.world_size()
     1
     """
-    return dist.get_world_size() if _joined() else int(os.environ.get("WORLD_SIZE", 1))
+    return dist.get_world_size() if joined() else int(os.environ.get("WORLD_SIZE", 1))
 
 
 def timeout() -> timedelta:
-    text = os.environ.get("FZERO_TIMEOUT", "1800")
-    seconds = float(text) if text.replace(".", "", 1).isdigit() else text
-    return timedelta(seconds=check_number("FZERO_TIMEOUT", "the seconds", seconds, open_low=True))
+    """How long a rank waits for another before it raises."""
+    return timedelta(seconds=_seconds("FZERO_TIMEOUT", "1800"))
+
+
+def warn_after() -> float:
+    """The seconds that a rank waits for another before it says for whom."""
+    return _seconds("FZERO_WARN_AFTER", "60")
+
+
+def _seconds(name: str, default: str) -> float:
+    text = os.environ.get(name, default)
+    return check_number(
+        name, "the seconds", float(text) if text.replace(".", "", 1).isdigit() else text, open_low=True
+    )
 
 
 def native_forced() -> bool:
@@ -92,7 +79,8 @@ def choose_device(device: torch.device | str | int | None) -> torch.device:
 
 def join() -> bool:
     """Starts torch.distributed if a launcher asked for it. Says whether collectives are needed."""
-    if _joined():
+    global started_by_fzero
+    if joined():
         return world_size() > 1 or native_forced()
     if "WORLD_SIZE" not in os.environ:
         _warn_of_lone_copies()
@@ -100,8 +88,8 @@ def join() -> bool:
         store, me, size = next(dist.rendezvous("env://", timeout=timeout()))
         store = dist.PrefixStore(_name_this_attempt(dist.PrefixStore("fzero", store), me, size), store)
         dist.init_process_group(default_backend(), store=store, rank=me, world_size=size, timeout=timeout())
-        atexit.register(_leave)
-    return _joined()
+        started_by_fzero = True
+    return joined()
 
 
 @cache  # once a process
@@ -139,57 +127,3 @@ def _name_this_attempt(store: dist.Store, me: int, size: int) -> str:
         served = drawn
         time.sleep(0.01)
     return name
-
-
-def board() -> dist.Store:
-    """A key-value store that all ranks share. Using it waits for no other rank."""
-    return dist.PrefixStore("fzero", dist.group.WORLD.get_group_store())  # type: ignore[union-attr]
-
-
-def thread_channel() -> str:
-    """Names the process groups of this thread. Calls that run side by side must not share any.
-
-    A second thread gets its own, unless the other ranks make its calls on their first thread.
-    """
-    if threading.current_thread() is _job().thread:
-        return "first"
-    store, deadline = board(), time.monotonic() + _THREAD_PATIENCE
-    if not store.check(["channel"]):
-        store.add("second threads", 1)
-        while (alone := store.add("second threads", 0) < world_size()) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        store.compare_set("channel", "", "first" if alone else "second")  # the first answer holds for all
-    return store.get("channel").decode()
-
-
-def process_group(rows: list[list[int]], device_type: str, purpose: str) -> dist.ProcessGroup:
-    """The group of the row that holds this rank. All ranks ask together; the answer is kept."""
-    groups, key = _job().groups, (device_type, purpose, *map(tuple, rows))
-    if key not in groups:
-        backend = "fake" if dist.get_backend() == "fake" else device_backend(device_type)
-        for row in rows:
-            group = dist.new_group(row, timeout=timeout(), backend=backend)
-            if rank() in row:
-                groups[key] = group
-    return groups[key]
-
-
-def transfer(action: Callable[..., T], *args: object) -> T:
-    """Starts or awaits a transfer. Once one fails the rest fail at once, and not after a timeout each."""
-    job = _job() if _joined() else _Job()
-    if job.lost:
-        raise dist.DistNetworkError(job.lost)
-    try:
-        return action(*args)
-    except torch.AcceleratorError:  # this rank's own GPU
-        raise
-    except RuntimeError as error:
-        job.lost = f"rank {rank()} lost a peer: it died, or FZERO_TIMEOUT ran out. {error}"
-        raise dist.DistNetworkError(job.lost) from error
-
-
-def _leave() -> None:
-    # After a crash NCCL would wait for peers that are waiting for this rank, and the launcher for both.
-    if _joined() and not (hasattr(sys, "last_value") and devices.accelerator()):
-        dist.destroy_process_group()
-        _jobs.clear()

@@ -1,13 +1,15 @@
 """The ways in which tensors travel among the ranks of a group. A new one gets a line in `choose`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fzero.comm.job import native_forced, transfer
+from fzero.comm.channel import Channel
+from fzero.comm.job import native_forced
 from fzero.storage.slab import Wait
 
 # Sends between pairs cost the host two calls a peer, so larger groups take gloo's own collectives.
@@ -18,10 +20,6 @@ _all_gather: Any = getattr(dist, "all_gather_single", None) or dist.all_gather_i
 _reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def _wait(*works: dist.Work) -> Wait:
-    return lambda: [transfer(work.wait) for work in works]
-
-
 class Transport:
     """The backend's own collectives, and the interface of every other transport.
 
@@ -30,30 +28,33 @@ class Transport:
 
     connections = 1  # how many process groups of the same ranks the constructor takes
 
-    def __init__(self, *groups: dist.ProcessGroup) -> None:
-        self._group, self._groups = groups[0], groups
+    def __init__(self, channel: Channel, *groups: dist.ProcessGroup) -> None:
+        self._channel, self._group, self._groups = channel, groups[0], groups
         self.rank, self.size = self._group.rank(), self._group.size()
 
     def all_reduce(self, tensor: Tensor, op: str) -> Wait:
-        return _wait(dist.all_reduce(tensor, getattr(dist.ReduceOp, op), self._group, async_op=True))
+        return self._start(dist.all_reduce, tensor, getattr(dist.ReduceOp, op))
 
     def broadcast(self, tensor: Tensor) -> Wait:
-        return _wait(dist.broadcast(tensor.view(torch.uint8), group=self._group, group_src=0, async_op=True))
+        return self._start(partial(dist.broadcast, group_src=0), tensor.view(torch.uint8))
 
     def all_gather(self, whole: Tensor, shard: Tensor | None) -> Wait:
         sent = self._shard(whole, self.rank) if shard is None else shard
         # As bytes, because NCCL lacks some integer types.
-        return _wait(_all_gather(whole.view(torch.uint8), sent.view(torch.uint8), self._group, async_op=True))
+        return self._start(_all_gather, whole.view(torch.uint8), sent.view(torch.uint8))
 
     def scratch_size(self, numel: int, in_place: bool) -> int:
         return 0
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
-        total = self._shard(whole, self.rank) if out is None else out
-        return _wait(_reduce_scatter(total, whole, group=self._group, async_op=True))
+        return self._start(_reduce_scatter, self._shard(whole, self.rank) if out is None else out, whole)
 
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int], sent_sizes: list[int]) -> Wait:
-        return _wait(dist.all_to_all_single(received, sent, sizes, sent_sizes, self._group, async_op=True))
+        return self._start(dist.all_to_all_single, received, sent, sizes, sent_sizes)
+
+    def _start(self, collective: Callable[..., object], *args: object) -> Wait:
+        work = self._channel.start(self._group, partial(collective, *args, group=self._group, async_op=True))
+        return partial(self._channel.wait, work)
 
     def _shard(self, whole: Tensor, rank: int) -> Tensor:
         size = len(whole) // self.size
@@ -96,10 +97,14 @@ class Pairwise(Transport):
         return [self._shard(whole, peer) for peer in self._peers()]
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Wait:
-        inward, outward = zip(received, self._peers(), strict=True), zip(sent, self._peers(), strict=True)
-        works = [transfer(self._groups[peer < self.rank].recv, [part], peer, 0) for part, peer in inward]
-        works += [transfer(self._groups[peer > self.rank].send, [part], peer, 0) for part, peer in outward]
-        return _wait(*works)
+        works = []
+        for part, peer in zip(received, self._peers(), strict=True):
+            group = self._groups[peer < self.rank]
+            works.append(self._channel.start(group, partial(group.recv, [part], peer, 0)))
+        for part, peer in zip(sent, self._peers(), strict=True):
+            group = self._groups[peer > self.rank]
+            works.append(self._channel.start(group, partial(group.send, [part], peer, 0)))
+        return lambda: list(map(self._channel.wait, works))
 
 
 def choose(device_type: str, ranks: int) -> type[Transport]:

@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fzero.api.evaluate import evaluate
 from fzero.comm import job
+from fzero.comm.calls import Call, collective
 from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError, RankError, check_count, check_number
@@ -57,12 +58,14 @@ class Eigenvalue:
         check_number("Eigenvalue", "tol", self.tol)
         check_number("Eigenvalue", "stability", self.stability)
 
+    @collective("Eigenvalue")
     def __call__(self, loss_fn: Callable[..., Any], params: Any, batch: Any, *args: Any) -> dict[str, float]:
         """Each block's eigenvalue of largest magnitude, with its sign, for the loss that a step would see.
 
         With a `TrainState` as `params`, all ranks call it, and the Hessian is that of the global batch.
         With a plain tree it is that of this rank's batch, and nothing communicates.
         """
+        Call.current().solitary = not isinstance(params, TrainState)
         with torch.inference_mode(False):
             hessian = _Hessian(loss_fn, params, batch, args, self.seed)
             blocks = self._blocks(hessian.tree)
@@ -138,9 +141,9 @@ class _Hessian:
             except Exception as error:
                 # With sharded parameters, `evaluate` has already told the other ranks.
                 if not isinstance(error, RankError):
-                    self._control.vote("evaluate", error=error)
+                    self._control.vote(error=error)
                 raise
-            self._control.vote("evaluate")
+            self._control.vote()
             self._data.all_reduce(sums)()
             if self._scale <= 1 or sums.isfinite().all():
                 return (sums[1:] / (sums[0] * self._scale)).nan_to_num(0.0, 0.0, 0.0)

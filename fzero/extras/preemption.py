@@ -4,6 +4,7 @@ import signal
 import threading
 from typing import Any, Self
 
+from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
 
@@ -46,6 +47,7 @@ class Preemption:
             # None stands for a handler that was set outside Python, and cannot be put back.
             signal.signal(each, signal.SIG_DFL if handler is None else handler)
 
+    @collective("Preemption.requested", closes=False)
     def requested(self) -> bool:
         """Whether a signal has reached any rank. All ranks call it between steps, and get one answer.
 
@@ -54,7 +56,7 @@ class Preemption:
         if self._agreed is None:
             raise FzeroError("Preemption: no signal is caught outside `with Preemption() as preemption:`")
         if self._previous:
-            anywhere = ControlGroup().vote("Preemption.requested", received=self._received)["received"].high
+            anywhere = ControlGroup().vote(received=self._received)["received"].high
             self._agreed = bool(anywhere)
         return self._agreed
 

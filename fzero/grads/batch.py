@@ -1,4 +1,4 @@
-"""Batches: how one is split into microbatches, and how ranks with unequal amounts of data stay in step."""
+"""Batches: how one is split into microbatches, and moved to the device."""
 
 import itertools
 from collections import UserDict
@@ -11,7 +11,6 @@ import optree
 import torch
 from torch import Tensor
 
-from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
 from fzero.params.context import map_leaves
 from fzero.storage.device import upload
@@ -51,24 +50,6 @@ class Microbatches:
                 f"the batch has {len(self)} microbatches, but the chain allows {k}; raise accumulate(k)"
             )
         return list(self)
-
-
-def lockstep(batches: Iterable[Any]) -> Iterator[Any]:
-    """Yields this rank's batches, and then empty ones until every rank has run out. No data is dropped.
-
-    >>> list(fz.lockstep(["a", "b"]))
-    ['a', 'b']
-    """
-    control, own, nothing = ControlGroup(), iter(batches), Microbatches(())
-    while True:
-        batch, error = nothing, None
-        try:
-            batch = next(own, nothing)
-        except Exception as raised:
-            error = raised
-        if not control.vote("lockstep", error=error, more=batch is not nothing)["more"].high:
-            return
-        yield batch
 
 
 def _plain(node: Any) -> Any:

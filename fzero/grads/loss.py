@@ -109,8 +109,10 @@ class LossSums:
 
     def agree_on_aux(self, control: ControlGroup) -> None:
         """All ranks call it when their digests differ. One that had no batch learns the form of aux here."""
-        for form in control.exchange(self._form):
-            self._expect(form)
+        forms = control.exchange(self._form)
+        with control.together():
+            for form in forms:
+                self._expect(form)
 
     @property
     def digest(self) -> int:

@@ -54,8 +54,8 @@ class Reducer:
 
     def close(self) -> None:
         self.buckets.close()
-        self._wait()
-        if self._pool.lent_bytes:  # the step failed
+        self._offloader.wait()
+        if self._pool.lent_bytes:  # the step failed, and its channel waits for what is still in flight
             self._pool.clear()
 
     def _sink(self, unit: Unit) -> DeviceSink | GradOffloader:

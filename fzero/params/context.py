@@ -1,6 +1,7 @@
 """The context of one call: its agenda, and its views of the states that it was given."""
 
 import operator
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ import optree
 import torch
 
 from fzero.comm.agenda import Agenda, Rounds
+from fzero.comm.calls import Call
+from fzero.comm.meetings import Meetings, Wish
 from fzero.params.state_view import StateView
 from fzero.params.views import BufferSlot
 from fzero.state.store import Store
@@ -29,8 +32,12 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return tree if all(map(operator.is_, mapped, leaves)) else treespec.unflatten(mapped)
 
 
-def stores_in(args: Any) -> list[Store]:
-    return [store_of(leaf) for leaf in optree.tree_leaves(args, is_state) if is_state(leaf)]
+def states_in(tree: Any) -> list[TrainState]:
+    return [leaf for leaf in optree.tree_leaves(tree, is_state) if is_state(leaf)]
+
+
+def stores_in(tree: Any) -> list[Store]:
+    return list(map(store_of, states_in(tree)))
 
 
 class CallContext(ExitStack):
@@ -39,15 +46,16 @@ class CallContext(ExitStack):
     `views` has first the states that the call works on, and then the read-only ones among its arguments.
     """
 
-    def __init__(self, call: str, stores: Sequence[Store], args: tuple[Any, ...], *, training: bool) -> None:
+    def __init__(self, stores: Sequence[Store], args: tuple[Any, ...], *, training: bool) -> None:
         super().__init__()
-        self.agenda, self._args = Agenda(stores[0].topology.control, call), args
+        self.agenda, self._args = Agenda(stores[0].topology.control), args
         self.callback(self.agenda.close)
         self.views: list[StateView] = []
         with torch.inference_mode(False):
             for index, store in enumerate([*stores, *stores_in(args)]):
                 self.views.append(StateView(store, self.agenda, training=training and index < len(stores)))
                 self.callback(self.views[-1].close)
+        self._meetings: Meetings | None = None
         self._read_only = self.views[len(stores) :]
         self.callback(current_call.reset, current_call.set(self))
         # Backward would otherwise run on the device's own thread, where recomputation cannot see this call.
@@ -76,16 +84,31 @@ class CallContext(ExitStack):
         return nullcontext()
 
     @contextmanager
-    def round(self, memory: Rounds, name: str, *, repeats: bool = False) -> Iterator[None]:
+    def round(self, memory: Rounds, name: str, **options: Any) -> Iterator[Meetings]:
         """A round of the agenda, at whose end no weight is gathered any more."""
+        lead, call = self.views[0].store, Call.current()
+        self._meetings = meetings = self._meetings or Meetings(self.agenda, lead.plan.mesh, lead.device)
         key = ",".join(f"{v.store.plan.agenda_key:x}{'+' * v.bindings.training}" for v in self.views)
-        with self.agenda.round(memory, f"{key}/{name}", repeats=repeats):
+        with self.agenda.round(memory, f"{key}/{name}", **options):
             try:
-                yield
+                call.meet = self._meet
+                yield meetings
             finally:
+                call.meet = None
                 for view in self.views:
                     view.gatherer.release()
                 self.check()
+
+    def meetings(self) -> Meetings:
+        """For a collective in the loss. An `evaluate` that has needed no other rank so far meets them now."""
+        if self._meetings is None:
+            self.agenda.control.vote()
+            self.enter_context(self.round({}, "")).microbatch = 0
+        assert self._meetings is not None
+        return self._meetings
+
+    def _meet(self, call: str) -> None:
+        self.meetings().join(Wish.CALL, torch.empty(0, 0, device="cpu"), signature=zlib.crc32(call.encode()))
 
     def check(self) -> None:
         for view in self.views:

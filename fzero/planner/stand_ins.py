@@ -1,7 +1,7 @@
 """What the executor meets in a dry run: ranks, kernels and storage that take notes and do no work."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from fzero.comm import transports
+from fzero.comm.calls import Call
+from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup, Extremes
 from fzero.layout.units import cut
@@ -46,15 +48,30 @@ class DryControl(ControlGroup):
             return Group()
         kind = transports.choose(self._device_type, len(row))
         wire = cast(ProcessGroup, _Wire(row.index(self.rank), len(row), self._notes.meter))
-        return _DenseGroup(kind(*[wire] * kind.connections), self._notes.collective)
+        return _DenseGroup(
+            kind(cast(Channel, _DryChannel()), *[wire] * kind.connections), self._notes.collective
+        )
 
     def vote(
-        self, call: str, *, error: Exception | None = None, timeout: float | None = None, **values: int
+        self, *, error: Exception | None = None, timeout: float | None = None, **values: int
     ) -> dict[str, Extremes]:
         if error is not None:
             raise error
         self._notes.events["vote",] += not self.alone
+        Call.current().close = self.vote
         return {name: Extremes(value, value) for name, value in values.items()}
+
+    def gather(self, numbers: Sequence[int]) -> list[list[int]]:
+        self._notes.events["vote",] += 1
+        return [list(numbers)] * self.size
+
+
+class _DryChannel:
+    def start(self, group: ProcessGroup, action: Callable[[], object]) -> object:
+        return action()
+
+    def wait(self, work: object) -> None:
+        pass
 
 
 class _Wire:

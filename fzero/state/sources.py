@@ -53,7 +53,7 @@ class Sources:
         given = [s for s in unit.segments if s.leaf.path not in self.stored and s.leaf.path not in self.metas]
         if not given or store.topology.alone:
             return {s.leaf.path: self.tensors[s.leaf.path] for s in given}
-        with store.topology.control.together("init"):
+        with store.topology.control.together():
             flat = torch.empty(unit.numel, dtype=unit.policy.master_dtype, device=store.device)
             if store.plan.rank == 0:
                 for segment in given:

@@ -97,9 +97,9 @@ class Store:
             new = torch.as_tensor(value, dtype=getattr(self.counters, name).dtype).to(self.device, copy=True)
             self.counters = self.counters._replace(**{name: new})
 
-    def disk_errors(self, call: str) -> AbstractContextManager[None]:
+    def disk_errors(self) -> AbstractContextManager[None]:
         """A block that uses the slabs. A disk can fail on one rank alone, and the others must hear of it."""
-        return self.topology.control.together(call) if self.plan.offloads else nullcontext()
+        return self.topology.control.together() if self.plan.offloads else nullcontext()
 
     def copy(self, *, share_frozen: bool = True) -> "Store":
         frozen = [SlabKey(unit.index, "weights") for unit in self.plan.units if unit.policy.kind == "frozen"]

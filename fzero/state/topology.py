@@ -75,10 +75,11 @@ class Topology:
         return self._indices[key]
 
     def _axis(self, name: str | None) -> _Axis:
-        if not hasattr(self._thread, "axes"):
+        if getattr(self._thread, "epoch", None) != (epoch := self.control.epoch):
             group, kind = self.control.group, self.device.type
             self._thread.axes = {
                 axis: _Axis(group(rows.tolist(), kind), group(rows.T.tolist(), kind))
                 for axis, rows in self._rows.items()
             }
+            self._thread.epoch = epoch
         return self._thread.axes[name]

@@ -1,7 +1,7 @@
 """The update: decides whether to skip, prepares everything that can fail, and only then writes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -51,15 +51,19 @@ def report(grads: GradHandle, verdict: Verdict) -> Metrics:
     return Metrics(loss, norm, lr, scale, verdict.skip.clone(), outcome.aux)
 
 
-def update(call: str, handles: Sequence[GradHandle]) -> list[Metrics]:
-    """Changes the handles' stores in place. Until the first write, an error leaves them all as they were."""
+def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Metrics]:
+    """Changes the handles' stores in place. Until the first write, an error leaves them all as they were.
+
+    `retire` runs after the last write, while the stores still refuse use, to give up the old states.
+    """
     with phase("update"), torch.no_grad():
         stores, verdict = [grads.store for grads in handles], judge(handles)
-        metrics = [report(grads, verdict) for grads in handles]
-        counters = [advance_counters(store, verdict) for store in stores]
-        prepared = [PreparedUpdate(call, grads, verdict.skip) for grads in handles]
-        kernels = [prepare_fused(each.store, call, each.factors, verdict.skip) for each in prepared]
-        check_skip_limit(stores, counters, verdict)
+        prepared = [PreparedUpdate(grads, verdict.skip) for grads in handles]
+        with stores[0].topology.control.together():  # no rank writes unless all can
+            metrics = [report(grads, verdict) for grads in handles]
+            counters = [advance_counters(store, verdict) for store in stores]
+            kernels = [prepare_fused(each.store, each.factors, verdict.skip) for each in prepared]
+            check_skip_limit(stores, counters, verdict)
         for store in stores:
             store.broken = "an update stopped half-way through it"
         for grads, rest, run_kernels, advanced in zip(handles, prepared, kernels, counters, strict=True):
@@ -69,6 +73,7 @@ def update(call: str, handles: Sequence[GradHandle]) -> list[Metrics]:
             store.gather_weights()
             store.counters = advanced
             store.history = History(store.history.seed, store.history.calls + 1, grads.outcome.rounds)
+        retire()
         for store in stores:
             store.broken = None
     return metrics

@@ -16,9 +16,7 @@ from fzero.update.operands import FusedUpdate, KernelCall
 Keywords = Mapping[ParamGroup, dict[str, Any]]  # for each group, the arguments of its optimizer's kernels
 
 
-def prepare_fused(
-    store: Store, call: str, factors: Mapping[ParamGroup, Tensor], skip: Tensor
-) -> Callable[[], None]:
+def prepare_fused(store: Store, factors: Mapping[ParamGroup, Tensor], skip: Tensor) -> Callable[[], None]:
     """A function that updates the groups in `factors` in place. Each gradient is read times its factor."""
     calls, inputs = store.derived(FusedUpdate).calls, [store.counters.step, skip, *factors.values()]
 
@@ -38,13 +36,11 @@ def prepare_fused(
     # A graph that holds a collective, as LAMB's would, keeps NCCL from shutting down.
     elif ready and captures(store) and (store.topology.alone or not _layerwise(ready)):
         replay = store.derived(Replay)
-        return lambda: replay(lambda *tensors: optimize(store, call, calls, keywords(*tensors)), inputs)
-    return lambda: optimize(store, call, calls, ready)
+        return lambda: replay(lambda *tensors: optimize(store, calls, keywords(*tensors)), inputs)
+    return lambda: optimize(store, calls, ready)
 
 
-def optimize(
-    store: Store, call: str, calls: Callable[[bool], Iterable[KernelCall]], keywords: Keywords
-) -> None:
+def optimize(store: Store, calls: Callable[[bool], Iterable[KernelCall]], keywords: Keywords) -> None:
     """Runs the optimizers of the groups in `keywords`. `calls` is as in `FusedUpdate`."""
     # LAMB's Σp² and Σu² by leaf. Each device on which kernels run has a table, so no tile waits for a copy.
     tables: dict[torch.device, Tensor] = {}
@@ -52,14 +48,14 @@ def optimize(
         devices = {store.device, HOST} if store.plan.offloads else {store.device}
         shape = (len(store.plan.leaf_index), 2)
         tables = {d: torch.zeros(shape, dtype=widest_dtype(d), device=d) for d in devices}
-        with store.disk_errors(call):
+        with store.disk_errors():
             for group, optimizer, operands, leaf_index in calls(True):
                 if optimizer.layerwise:
                     tables[leaf_index.device][leaf_index] += optimizer.measure(operands, **keywords[group])
         total = store.derived(_is_primary) * sum(t.to(tables[store.device]) for t in tables.values())
         store.topology.world.all_reduce(total)()
         tables = {device: total.to(device) for device in tables}
-    with store.disk_errors(call):
+    with store.disk_errors():
         for group, optimizer, operands, leaf_index in calls(False):
             squares = tables[leaf_index.device][leaf_index] if tables else None
             optimizer.apply(operands, squares, **keywords[group])

@@ -23,15 +23,15 @@ class PreparedUpdate:
     found here. All other leaves pass through their rules as copies, which `write` stores.
     """
 
-    def __init__(self, call: str, grads: GradHandle, skip: Tensor) -> None:
+    def __init__(self, grads: GradHandle, skip: Tensor) -> None:
         self.store = store = grads.store
-        self._call, self._grads, self._skip = call, grads, skip
+        self._grads, self._skip = grads, skip
         self.factors = {group: grads.factor for group in store.plan.groups if group.fused}
         self._writes: Writes = {}
         self._updates: Tensors = {}  # flat shares, as the last rule left them
         self._unfused = paths = [p for group in store.plan.groups if not group.fused for p in group.paths]
         if paths:
-            with store.topology.control.together(call):  # a rule never has to cope with NaN
+            with store.topology.control.together():  # a rule never has to cope with NaN
                 self._updates = {path: torch.where(skip, 0.0, grads.share(path)) for path in paths}
         for bound in store.plan.rules:
             groups = [group for group in store.plan.groups if bound in group.rules]
@@ -41,11 +41,11 @@ class PreparedUpdate:
                 case Optimizer():
                     self._optimize(bound.rule, [group for group in groups if not group.fused])
                 case UserRule():
-                    self._updates |= run_user_rule(store, call, bound, self._updates, self._writes)
+                    self._updates |= run_user_rule(store, bound, self._updates, self._writes)
                 case _:
                     raise NotImplementedError(f"the update has no case for the rule {bound.rule!r}")
         if paths:
-            for path, master in read_masters(store, call, paths).items():
+            for path, master in read_masters(store, paths).items():
                 self._writes[store.tensors[path, "param"]] = master.add_(self._updates.pop(path))
 
     def write(self) -> None:
@@ -56,7 +56,7 @@ class PreparedUpdate:
                 old = store.weights(unit).get(range(unit.numel))
                 old.copy_(torch.where(skip, old, new))
         if self._writes:
-            with store.topology.control.together(self._call):
+            with store.topology.control.together():
                 for tensor, new in self._writes.items():
                     tensor.write(tensor.start, torch.where(skip, tensor.share().to(new), new))
                 store.cast_weights({store.plan.locations[path].unit for path in self._unfused})
@@ -79,10 +79,11 @@ class PreparedUpdate:
         if not groups:
             return
         store, paths = self.store, [path for group in groups for path in group.paths]
-        masters, by_policy, calls = read_masters(store, self._call, paths), defaultdict(list), []
+        masters, by_policy, calls = read_masters(store, paths), defaultdict(list), []
         for path in paths:
             by_policy[store.plan.locations[path].unit.policy].append(path)
-        with store.disk_errors(self._call):
+        with store.topology.control.together():
+            keywords = rule.hyper(store.counters.step) | {"grad_scale": -1.0 if rule.maximize else 1.0}
             for alike in by_policy.values():
                 operands = {"master": [masters[p] for p in alike], "grad": [self._updates[p] for p in alike]}
                 for slot in rule.slots:
@@ -91,8 +92,7 @@ class PreparedUpdate:
                     self._writes.update(zip(tensors, operands[slot], strict=True))
                 leaf_index = store.topology.leaf_indices(alike, store.device)
                 calls.append(KernelCall(groups[0], rule, operands, leaf_index))
-        keywords = rule.hyper(store.counters.step) | {"grad_scale": -1.0 if rule.maximize else 1.0}
-        optimize(store, self._call, lambda measuring: calls, {groups[0]: keywords})
-        with store.disk_errors(self._call):
+        optimize(store, lambda measuring: calls, {groups[0]: keywords})
+        with store.disk_errors():
             for path, new in masters.items():
                 self._updates[path] = new.sub_(store.tensors[path, "param"].share().to(new))

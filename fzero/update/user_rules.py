@@ -17,30 +17,30 @@ from fzero.transforms.rules import Tensors, UserRule
 Writes = dict[LogicalTensor, Tensor]  # new flat shares
 
 
-def read_masters(store: Store, call: str, paths: Iterable[str]) -> Tensors:
+def read_masters(store: Store, paths: Iterable[str]) -> Tensors:
     """Copies of this rank's flat shares, on the device and in the dtype that rules compute in."""
     dtypes = {path: store.plan.locations[path].unit.policy.work_dtype for path in paths}
-    with store.disk_errors(call):
+    with store.disk_errors():
         return {p: store.tensors[p, "param"].share().to(store.device, dtypes[p], copy=True) for p in dtypes}
 
 
 def initialize_rules(store: Store) -> None:
     for bound in store.plan.rule_calls:
         rule, calls, seen = _describe(store, bound)
-        params = _move(store, read_masters(store, "init", bound.paths), SHARES, seen)
-        with store.topology.control.together("init"), seeded(store.device, (store.history.seed, rule.label)):
+        params = _move(store, read_masters(store, bound.paths), SHARES, seen)
+        with store.topology.control.together(), seeded(store.device, (store.history.seed, rule.label)):
             for call in calls:
                 state = rule.init({path: params[path] for path in call.paths})
                 for tensor, value in _state_writes(store, rule, call, state).items():
                     tensor.write(tensor.start, value)
 
 
-def run_user_rule(store: Store, name: str, bound: BoundRule, updates: Tensors, writes: Writes) -> Tensors:
+def run_user_rule(store: Store, bound: BoundRule, updates: Tensors, writes: Writes) -> Tensors:
     """The rule's new updates, as flat shares like `updates`. Its new state is added to `writes`."""
     (rule, calls, seen), history = _describe(store, bound), store.history
     updates = _move(store, {path: updates[path] for path in bound.paths}, SHARES, seen)
-    params = _move(store, read_masters(store, name, bound.paths), SHARES, seen)
-    with store.topology.control.together(name):
+    params = _move(store, read_masters(store, bound.paths), SHARES, seen)
+    with store.topology.control.together():
         for call in calls:
             # Replicas must draw the same noise, and the shards of one leaf must not.
             start = 0 if seen.whole else store.tensors[call.paths[0], "param"].start

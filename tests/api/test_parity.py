@@ -155,7 +155,7 @@ def steady_traffic(stage, k):
     return (traffic.sent_bytes - sent) / whole, traffic.votes - votes
 
 
-@pytest.mark.parametrize(("stage", "passes", "votes"), [(0, 2, 3), (1, 2, 3), (2, 5, 6), (3, 12, 6)])
+@pytest.mark.parametrize(("stage", "passes", "votes"), [(0, 2, 4), (1, 2, 4), (2, 5, 7), (3, 12, 7)])
 def test_a_steady_step_sends_what_the_zero_paper_says(ranks, stage, passes, votes):
     for sent, voted in ranks(3, steady_traffic, stage, 4):
         assert 0.9 * passes < sent < passes * (1.0 if stage == 3 else 1.01)

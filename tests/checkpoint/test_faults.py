@@ -17,7 +17,6 @@ import torch
 import fzero as fz
 from fzero.checkpoint import directory, files, manifest, saving
 from fzero.comm.collectives import traffic
-from fzero.comm.control import ControlGroup
 from tests import reference
 from tests.checkpoint.runs import advance, barrier, chain, failure, flip, fresh, trained, views
 from tests.reference import assert_same_bits, snapshot
@@ -84,11 +83,12 @@ def save_alone_by_default(root):
         with mock.patch.dict(os.environ, FZERO_TIMEOUT="0.4"):
             message = failure(fz.save, root, state)
     barrier()
-    return message if fz.rank() == 0 else ControlGroup().vote("save")
+    return message if fz.rank() == 0 else None
 
 
 def test_a_lone_save_says_why_before_the_job_times_out(ranks, tmp_path):
-    assert "had not after 0.2 s. The state is sharded" in ranks(2, save_alone_by_default, tmp_path)[0]
+    message = ranks(2, save_alone_by_default, tmp_path)[0]
+    assert "had not after 0.2 s: rank 1 has not reached save" in message and "The state is sharded" in message
 
 
 def test_no_flipped_bit_goes_unnoticed(tmp_path):
@@ -311,8 +311,6 @@ def save_sharded_alone(root):
         assert "TrainState" in repr(state) and traffic.votes == votes
         message = failure(fz.save, root, state, timeout=0.2)
     barrier()
-    if fz.rank() == 1:  # Answers the vote that rank 0 left open, so that the pool stays usable.
-        ControlGroup().vote("save")
     return message
 
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import fzero as fz
 from fzero.comm.agenda import Agenda, Task, merge, one_pass
+from fzero.comm.calls import collective
 from fzero.comm.collectives import traffic
 from fzero.comm.control import ControlGroup
 
@@ -41,9 +42,10 @@ class Recorder:
     def drop(self, ticket):
         self.open -= 1
 
+    @collective("step", closes=False)
     def round(self, needs, repeats=False):
         """Returns the number of votes."""
-        agenda, votes = Agenda(ControlGroup(), "step"), traffic.votes
+        agenda, votes = Agenda(ControlGroup()), traffic.votes
         agenda.budget = self.budget
         for code in range(6):
             agenda.add(Task(lambda code=code: self.start(code), self.drop, nbytes=1 - code % 2))

@@ -32,11 +32,3 @@ def test_ranks_share_a_gpu_over_gloo(second_rank):
     second_rank.setenv("FZERO_BACKEND", "gloo")
     assert job.choose_device(None) == torch.device("cuda", 0)
     assert job.default_backend() == "cpu:gloo,cuda:gloo"
-
-
-def test_a_fault_of_the_own_gpu_is_not_blamed_on_a_peer():
-    def wait():
-        raise torch.AcceleratorError("an illegal memory access")
-
-    with pytest.raises(torch.AcceleratorError):
-        job.transfer(wait)

@@ -8,7 +8,7 @@ import traceback
 import pytest
 import torch
 
-from fzero.comm.job import _leave
+from fzero.comm.calls import leave
 from tests.faults import job
 from tests.faults.support import free_port, trace
 
@@ -24,7 +24,7 @@ def _rank(rank, port, barrier, folder, options):
         job.train(folder, **options)
     except RuntimeError:
         (folder / f"error-{rank}").write_text(traceback.format_exc())
-    _leave()  # as at exit, which a forked process skips
+    leave()  # as at exit, which a forked process skips
 
 
 def survive(folder, victim, name, stage):

@@ -179,7 +179,7 @@ def test_threads_that_run_freely_do_not_mix_their_collectives(ranks):
 def check_thread_on_one_rank():
     other = two_states()[-1]
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(1) as pool:
-        patch.setattr("fzero.comm.job._THREAD_PATIENCE", 0.1)
+        patch.setattr("fzero.comm.calls._PATIENCE", 0.1)
         call = (fz.evaluate, lambda params: params["v"].sum(), other)
         assert (pool.submit(*call).result() if fz.rank() == 0 else fz.evaluate(*call[1:])) == 36
 

@@ -1,0 +1,167 @@
+"""The collectives. The backward of each is its true transpose, which is a collective again."""
+
+import math
+import numbers
+import zlib
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero.comm import job
+from fzero.comm.meetings import Result, Wish
+from fzero.errors import FzeroError
+from fzero.params.context import CallContext, current_call
+from fzero.storage.device import upload
+
+
+class _Collective(NamedTuple):
+    wish: Wish
+    axis: str | None
+    mean: bool = False
+    transposes: int = 0  # in backward: the meeting of the forward collective, so that two cannot be mixed up
+
+
+class _Run(torch.autograd.Function):
+    """A collective along the leading axis of `x`.
+
+    `anchor` needs a gradient, so that a rank whose own `x` needs none still takes part in backward.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor, what: _Collective, differentiable: bool) -> Tensor:
+        gathers = what.wish == Wish.ALL_GATHER
+        signature = zlib.crc32(repr((tuple(x.shape[1:] if gathers else x.shape), what)).encode())
+        matrix = x.clone(memory_format=torch.contiguous_format).view(len(x), math.prod(x.shape[1:]))
+        result: Result = _context().meetings().join(what.wish, matrix, what.axis, signature, differentiable)
+        y = result.values.view(len(result.values), *x.shape[1:]).detach()
+        ctx.what, ctx.start, ctx.rows = what._replace(transposes=result.meeting), result.start, len(x)
+        # A checkpoint recomputes up to its last saved tensor. With this, it gets this far on every rank.
+        ctx.save_for_backward(anchor)
+        y = y / result.ranks if what.mean else y
+        if not result.differentiable:
+            ctx.mark_non_differentiable(y)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
+        _ = ctx.saved_tensors
+        if ctx.what.wish != Wish.ALL_GATHER:
+            return _run(grad, ctx.what), None, None, None
+        return _run(grad, ctx.what._replace(wish=Wish.SUM)).narrow(0, ctx.start, ctx.rows), None, None, None
+
+
+def _run(x: Tensor, what: _Collective) -> Tensor:
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    return _Run.apply(x, anchor, what, x.requires_grad and torch.is_grad_enabled())
+
+
+def _context() -> CallContext:
+    if (context := current_call.get()) is None:
+        raise FzeroError(
+            "fz.collectives work only inside a loss, mean_loss or evaluate, on the thread of that call; "
+            "elsewhere use torch.distributed"
+        )
+    return context
+
+
+def _position(axis: str | None) -> tuple[int, int]:
+    if axis is None and current_call.get() is None:
+        return job.rank(), job.world_size()
+    plan = _context().views[0].store.plan
+    if axis is not None and axis not in plan.mesh.names:
+        raise FzeroError(
+            f"the mesh has no axis {axis!r}, only {list(plan.mesh.names)}; name its axes with "
+            "fz.shard_optimizer(mesh=...), or leave the axis out for all ranks"
+        )
+    return plan.mesh.position(plan.rank, axis)
+
+
+def _tensor(owner: str, x: object, *dims: int) -> Tensor:
+    """`x` as a tensor on the device of the call."""
+    if not isinstance(x, Tensor | numbers.Number) or (isinstance(x, Tensor) and x.layout != torch.strided):
+        raise FzeroError(f"{owner} takes a dense tensor or a number, not a {type(x).__name__}")
+    tensor, context = torch.as_tensor(x), current_call.get()
+    for dim in dims:
+        if not (isinstance(dim, int) and -tensor.ndim <= dim < tensor.ndim):
+            raise FzeroError(f"{owner}: a tensor of shape {tuple(tensor.shape)} has no dimension {dim!r}")
+    return upload(tensor, context.views[0].store.device) if context else tensor
+
+
+def _sum(owner: str, x: object, axis: str | None, mean: bool) -> Tensor:
+    tensor = _tensor(owner, x)
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        tensor = tensor.to(torch.get_default_dtype() if mean else torch.int64)
+    return tensor if axis_size(axis) == 1 else _run(tensor[None], _Collective(Wish.SUM, axis, mean))[0]
+
+
+def axis_index(axis: str | None = None) -> int:
+    """This rank's place along an axis of the mesh, or among all ranks.
+
+    >>> fz.collectives.axis_index()
+    0
+    """
+    return _position(axis)[0]
+
+
+def axis_size(axis: str | None = None) -> int:
+    """The number of ranks along an axis of the mesh, or of all ranks.
+
+    >>> fz.collectives.axis_size()
+    1
+    """
+    return _position(axis)[1]
+
+
+def psum(x: Tensor | float, axis: str | None = None) -> Tensor:
+    """The sum of `x` over the ranks. One that has no microbatch adds nothing. Integers sum as int64.
+
+    >>> fz.collectives.psum(torch.ones(2))
+    tensor([1., 1.])
+    """
+    return _sum("psum", x, axis, mean=False)
+
+
+def pmean(x: Tensor | float, axis: str | None = None) -> Tensor:
+    """The mean of `x` over the ranks that have a microbatch.
+
+    >>> fz.collectives.pmean(torch.tensor(3))
+    tensor(3.)
+    """
+    return _sum("pmean", x, axis, mean=True)
+
+
+def all_gather(x: Tensor, axis: str | None = None, dim: int = 0) -> Tensor:
+    """Every rank's `x`, concatenated along `dim` in the order of the ranks. Their lengths there may differ.
+
+    >>> fz.collectives.all_gather(torch.arange(3))
+    tensor([0, 1, 2])
+    """
+    x = _tensor("all_gather", x, dim)
+    if axis_size(axis) == 1:
+        return x
+    return _run(x.movedim(dim, 0), _Collective(Wish.ALL_GATHER, axis)).movedim(0, dim)
+
+
+def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
+    """Cuts `x` evenly along `split_dim`, sends part i to rank i, and joins what comes on `concat_dim`.
+
+    All ranks bring the same shape, and each needs a microbatch.
+
+    >>> fz.collectives.all_to_all(torch.arange(4))
+    tensor([0, 1, 2, 3])
+    """
+    x, size = _tensor("all_to_all", x, split_dim, concat_dim), axis_size(axis)
+    if x.shape[split_dim] % size:
+        raise FzeroError(
+            f"all_to_all cannot cut dimension {split_dim} of {tuple(x.shape)} into {size} equal parts"
+        )
+    if size == 1:
+        return x
+    split_dim, concat_dim = split_dim % x.ndim, concat_dim % x.ndim
+    parts = x.unflatten(split_dim, (size, x.shape[split_dim] // size)).movedim(split_dim, 0)
+    return (
+        _run(parts, _Collective(Wish.ALL_TO_ALL, axis))
+        .movedim(0, concat_dim)
+        .flatten(concat_dim, concat_dim + 1)
+    )

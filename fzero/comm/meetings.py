@@ -1,0 +1,174 @@
+"""Collectives inside a loss, as one more task of the agenda.
+
+At that task the ranks tell each other, on the host, what they are doing: asking for a collective, passing by
+on the way to a gather or a reduction, or done. A collective runs only once all its ranks have asked for the
+same one, or are out of microbatches. A rank that finds others passing asks again.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero.comm.agenda import Agenda, Task
+from fzero.comm.collectives import Group
+from fzero.errors import FzeroError
+from fzero.layout.mesh import Mesh
+
+_DTYPES = sorted({value for value in vars(torch).values() if isinstance(value, torch.dtype)}, key=str)
+
+
+class Wish(IntEnum):
+    PASSING = 0
+    DONE = 1
+    CALL = 2  # to make a call of fzero, such as `mean_loss`, inside the loss
+    SUM = 3
+    MAX = 4
+    ALL_GATHER = 5
+    ALL_TO_ALL = 6
+
+
+class Request(NamedTuple):
+    """What one rank says at a meeting. Ranks that take part in one collective agree up to `rows`."""
+
+    wish: int
+    microbatch: int  # the last that it began
+    axis: int = 0  # 0 for all ranks, or else its place among the mesh's names, from 1
+    dtype: int = 0
+    width: int = 0  # elements in a row of its tensor
+    signature: int = 0  # a digest of all else that must agree
+    rows: int = 0
+    differentiable: int = False
+
+    def agrees(self, other: "Request") -> bool:
+        return self._replace(rows=other.rows, differentiable=other.differentiable) == other
+
+    def idle_in(self, other: "Request") -> bool:
+        """Whether this rank has no microbatch for that collective, and so brings nothing to it."""
+        can_idle = other.wish not in (Wish.CALL, Wish.ALL_TO_ALL)
+        return can_idle and self.wish in (Wish.DONE, Wish.CALL) and self.microbatch < other.microbatch
+
+
+class Result(NamedTuple):
+    values: Tensor  # a matrix of rows
+    start: int  # how many rows the ranks before this one brought
+    ranks: int  # how many ranks asked for it
+    differentiable: bool  # whether any of them needs a gradient
+    meeting: int  # which meeting of the call it was, the same on all its ranks
+
+
+class Meetings:
+    """The meetings of one call. Every rank makes this at the same point, as it adds a task."""
+
+    def __init__(self, agenda: Agenda, mesh: Mesh, device: torch.device) -> None:
+        self._agenda, self._mesh, self._device = agenda, mesh, device
+        self._code = agenda.add(Task(self._hold))
+        self.microbatch = -1  # the last that this rank began
+        self.joined = 0  # collectives that this rank has asked for
+        self._held = 0
+        self._asking: tuple[Request, Tensor] | None = None
+
+    def join(
+        self,
+        wish: Wish,
+        matrix: Tensor,
+        axis: str | None = None,
+        signature: int = 0,
+        differentiable: bool = False,
+    ) -> Result:
+        """Runs a collective on a contiguous matrix, which it may overwrite. A gather's rows may differ."""
+        number = 0 if axis is None else 1 + self._mesh.names.index(axis)
+        microbatch, dtype, (rows, width) = self.microbatch, _DTYPES.index(matrix.dtype), matrix.shape
+        self._asking = (
+            Request(wish, microbatch, number, dtype, width, signature, rows, differentiable),
+            matrix,
+        )
+        try:
+            while (outcome := self._agenda.need(self._code)) is None:
+                self._agenda.forget()
+        finally:
+            self._asking = None
+        if isinstance(outcome, FzeroError):
+            self._agenda.defer(outcome)  # so that it stands, even if the loss catches it
+            raise outcome
+        self.joined += 1
+        return outcome
+
+    def _hold(self) -> Result | FzeroError | None:
+        control, self._held = self._agenda.control, self._held + 1
+        bystander = Request(Wish.DONE if self._agenda.done else Wish.PASSING, self.microbatch)
+        own, matrix = self._asking or (bystander, None)
+        table = [Request(*row) for row in control.gather(own)]
+        outcome, stuck = None, []
+        progress = any(request.wish == Wish.PASSING for request in table)
+        for axis in sorted({request.axis for request in table if request.wish >= Wish.CALL}):
+            rows = self._mesh.rows(self._mesh.names[axis - 1] if axis else None).tolist()
+            group = control.group(rows, self._device.type)  # on all ranks, as making it is collective
+            for row in rows:
+                asking = [rank for rank in row if table[rank].wish >= Wish.CALL and table[rank].axis == axis]
+                if not asking:
+                    continue
+                lead = max(asking, key=lambda rank: table[rank].wish)
+                wanted = table[lead]
+                if absent := [r for r in row if not (_same(table[r], wanted) or table[r].idle_in(wanted))]:
+                    stuck.append(_mismatch(table, lead, absent[0]))
+                    continue
+                progress = True
+                if control.rank in row:
+                    joins = _same(own, wanted)
+                    result = self._run(group, wanted, [table[r] for r in row], matrix if joins else None)
+                    outcome = result if joins else outcome
+        return outcome if progress or not stuck else stuck[0]
+
+    def _run(self, group: Group, wanted: Request, members: list[Request], matrix: Tensor | None) -> Result:
+        present = [member for member in members if _same(member, wanted)]
+        rows = [member.rows if _same(member, wanted) else 0 for member in members]
+        if matrix is None:
+            shape = (0 if wanted.wish == Wish.ALL_GATHER else wanted.rows, wanted.width)
+            matrix = torch.zeros(shape, dtype=_DTYPES[wanted.dtype], device=self._device)
+        if wanted.wish in (Wish.SUM, Wish.MAX):
+            group.all_reduce(matrix, Wish(wanted.wish).name)()
+        elif wanted.wish == Wish.ALL_GATHER:
+            padded = matrix.new_empty(group.size, max(rows), wanted.width)
+            padded[group.rank, : len(matrix)] = matrix
+            if padded.numel():
+                group.all_gather(padded.view(-1).view(torch.uint8))()
+            even = len(set(rows)) == 1
+            matrix = (
+                padded.flatten(0, 1)
+                if even
+                else torch.cat([x[:n] for x, n in zip(padded, rows, strict=True)])
+            )
+        elif wanted.wish == Wish.ALL_TO_ALL and matrix.numel():
+            sizes = [matrix.nbytes // group.size] * group.size
+            received = group.all_to_all(matrix.view(-1).view(torch.uint8), sizes, sizes)
+            matrix = received.view(matrix.dtype).view(matrix.shape)
+        needs_grad = any(member.differentiable for member in present)
+        return Result(matrix, sum(rows[: group.rank]), len(present), needs_grad, self._held)
+
+
+def _same(request: Request, wanted: Request) -> bool:
+    # Between batches, ranks that are about to make a call may have had different numbers of microbatches.
+    if wanted.wish == Wish.CALL:
+        return (request.wish, request.signature) == (wanted.wish, wanted.signature)
+    return request.agrees(wanted)
+
+
+def _mismatch(table: list[Request], lead: int, other: int) -> FzeroError:
+    def show(request: Request) -> str:
+        if request.wish < Wish.SUM:
+            return "has finished its loss" if request.wish == Wish.DONE else "calls fzero inside its loss"
+        name = {Wish.SUM: "psum", Wish.MAX: "the loss scaler"}.get(
+            Wish(request.wish), Wish(request.wish).name.lower()
+        )
+        what = f"{request.rows * request.width} values of {_DTYPES[request.dtype]}"
+        return (
+            f"is in {name}, or the backward of a collective, with {what} in microbatch {request.microbatch}"
+        )
+
+    return FzeroError(
+        f"the ranks do not make the same collectives: rank {lead} {show(table[lead])}, but rank {other} "
+        f"{show(table[other])}. All ranks of an axis must make the same ones in the same order, with tensors "
+        "of one shape and dtype, and the loss of each must use the results that any of them uses"
+    )
