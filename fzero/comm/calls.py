@@ -133,7 +133,9 @@ class Call:
             )
         outer = call.outer if call.outer and call.outer.channel is channel else None
         if outer and outer.meet:
+            token = _current.set(outer)  # any vote on the way there is the outer call's
             outer.meet(call.name)
+            _current.reset(token)
         call.channel, shared.users[channel] = channel, call
         if outer:
             channel.call, call.opened = call.name, True

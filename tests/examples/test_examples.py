@@ -179,3 +179,20 @@ def test_torchrun_restarts_preempted_pretraining_which_ends_as_if_unbroken(ranks
     assert broken.step == 200 and broken.extra == whole.extra
     assert_same_bits(broken.weights(), whole.weights())
     assert (tmp_path / "broken" / "loss.png").exists()
+
+
+def check_contrastive():
+    example = run("contrastive.py", "--pairs", 130, "--epochs", 2)  # in the last batch, one rank has no row
+    model = example.Towers()
+    model.load_state_dict({name: getattr(x, "value", x) for name, x in example.params.items()})
+    optimizer, expected = torch.optim.AdamW(model.parameters(), 3e-3), []
+    for parts in everyones(example.batches):
+        image, text = model(*(torch.cat(column) for column in zip(*parts, strict=True)))
+        logits, labels = image @ text.T, torch.arange(len(image))
+        loss = (F.cross_entropy(logits, labels) + F.cross_entropy(logits.T, labels)) / 2
+        expected.append(descend([optimizer], loss, clip=1.0))
+    assert example.losses == pytest.approx(expected, abs=1e-4) and example.losses[3] < example.losses[0]
+
+
+def test_the_contrastive_example_follows_one_process_on_the_global_batch(ranks):
+    ranks(3, check_contrastive)

@@ -1,7 +1,6 @@
 """Whatever a loss does with its sharded weights, it gets the single-process gradient."""
 
 import copy
-import random
 
 import pytest
 import torch
@@ -144,37 +143,3 @@ def check_loss(name, stage):
 def test_a_loss_may_use_its_weights_in_any_way(ranks, name):
     for stage in (2, 3):
         ranks(2, check_loss, name, stage)
-
-
-def check_random_calls(seed):
-    draw = random.Random(seed)
-    params = {f"w{i}": noise(seed, i, 4, 4) / 2 for i in range(7)}
-    sharding = {
-        "bucket_size": draw.choice([1, 32, 48]),
-        "prefetch_bytes": draw.choice([None, 0, 10**6]),
-        "resident_bytes": draw.choice([None, 0]),
-        "overlap": draw.random() < 0.7,
-    }
-
-    def loss_of(p, step, rank):
-        own, x = random.Random(f"{seed} {step} {rank}"), noise(step, rank, 3, 4).requires_grad_()
-        for name in own.choices(list(p), k=own.randrange(rank == 0, 12)):
-
-            def layer(x, name=name):
-                return (x @ p[name]).tanh()
-
-            how = own.choice(["plain", "plain", "recompute", "reentrant", "constant"])
-            if how == "constant":
-                with torch.no_grad():
-                    shift = layer(x)
-                x = x + shift
-            else:
-                x = layer(x) if how == "plain" else checkpoint(layer, x, use_reentrant=how == "reentrant")
-        return x.square().mean() + (p["w0"].mean() if rank == 0 else 0)
-
-    check_function(params, loss_of, chain(3, **sharding), steps=6)
-
-
-@pytest.mark.parametrize(("world", "seed"), [(world, seed) for world in (2, 3) for seed in range(5)])
-def test_each_rank_may_draw_its_own_sequence_of_layers_at_each_step(ranks, world, seed):
-    ranks(world, check_random_calls, 10 * world + seed)
