@@ -2,16 +2,18 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras.workers import start_workers
-from fzero.grads.batch import Microbatches, columns_of, cut_rows
+from fzero.grads.batch import Microbatches
+from fzero.grads.rows import Splitter
 
 
 class Loader:
@@ -127,7 +129,9 @@ class Loader:
             batch = list(itertools.islice(loaded, len(mine)))
             self._move_to(epoch, start + self._batch_size)
             yield (
-                _Collated(batch[0], len(mine[0]), self._micro_size)
+                _Collated(
+                    batch[0], len(mine[0]), self._micro_size, self._loader.collate_fn is default_collate
+                )
                 if self._whole and mine
                 else Microbatches(batch)
             )
@@ -156,24 +160,29 @@ class _Collated(Microbatches):
     """A rank's part of a loader's batch, collated in one piece, which a step may still divide.
 
     It has `rows` samples, of the `most` that a rank ever gets. Microbatches are sized for `most`, so a short
-    batch gives fewer of them, not smaller ones.
+    batch gives fewer of them, not smaller ones. It is `stacked` if torch's `default_collate` made it.
     """
 
-    def __init__(self, batch: Any, rows: int, most: int) -> None:
+    def __init__(self, batch: Any, rows: int, most: int, stacked: bool) -> None:
         super().__init__([batch])
-        self.rows, self.most = rows, most
+        self.rows, self.most, self.stacked = rows, most, stacked
 
     def _split(self, k: int) -> list[Any]:
         (batch,), rows, size = self, self.rows, -(-self.most // k)
         if rows <= size:
             return [batch]
         fix = f"give the Loader accumulation_steps={k}, and it collates each microbatch by itself"
-        if not (columns := columns_of(batch)):
-            raise FzeroError(f"accumulate({k}) finds no rows in this {type(batch).__name__}; {fix}")
-        for name, column in columns.items():
-            if len(column) != rows:
-                raise FzeroError(
-                    f"accumulate({k}) cannot split {name}, of length {len(column)}, among {rows} samples; "
-                    + fix
+        splitter = Splitter(k, fix, rows, self.stacked)
+        root = splitter.read(batch)
+        if not (columns := root.columns()):
+            raise splitter.refuse(f"finds no rows in this {type(batch).__name__}")
+        for column in columns:
+            if column.rows != rows:
+                raise splitter.refuse(
+                    f"cannot split {column.name}, of length {column.rows}, among {rows} samples"
                 )
-        return cut_rows(batch, lambda column: [column[at : at + size] for at in range(0, rows, size)])
+        return [root.cut(partial(_piece, at, size)) for at in range(0, rows, size)]
+
+
+def _piece(start: int, size: int, rows: int) -> slice:
+    return slice(start, min(start + size, rows))

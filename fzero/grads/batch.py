@@ -1,26 +1,25 @@
 """Batches: how one is split into microbatches, and moved to the device."""
 
-import itertools
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from types import UnionType
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-import numpy as np
 import optree
 import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
-from fzero.params.context import map_leaves
+from fzero.grads.containers import map_tensors
+from fzero.grads.packed import check_not_packed
+from fzero.grads.rows import Splitter
 from fzero.storage.device import upload
 
 
 class Microbatches:
     """A batch that is already split. The parts may be ragged, fewer than `accumulate` allows, or none.
 
-    Each part reaches the loss as it is. In any other batch, `accumulate` cuts tensors, and lists or tuples
-    that hold no tensor, into rows.
+    Each part reaches the loss as it is, so this also serves batches that `accumulate` cannot cut.
 
     >>> tx = fz.chain(fz.accumulate(4), fz.sgd(0.1))
     >>> step = fz.make_step(tx, lambda params, rows: fz.Loss((params["w"] * rows).sum(), len(rows)))
@@ -52,30 +51,8 @@ class Microbatches:
         return list(self)
 
 
-def _plain(node: Any) -> Any:
-    """Opens up mappings that optree takes for leaves, such as a tokenizer's output."""
-    return optree.tree_map(lambda x: _plain(dict(x)) if isinstance(x, Mapping) else x, node)
-
-
-def _is_array(node: Any) -> bool:
-    return isinstance(node, Tensor | np.ndarray) and node.ndim > 0
-
-
-def _has_rows(node: Any) -> bool:
-    """Whether `node` has an item for each sample. Its type decides, since a length may match by chance."""
-    if type(node) not in (list, tuple) or not node:
-        return _is_array(node)
-    # Of samples that are tuples, torch's default_collate makes a list of tensors and of tuples of strings.
-    strings = all(type(item) is tuple and all(isinstance(x, str | bytes) for x in item) for item in node)
-    return not strings and not any(map(_is_array, optree.tree_leaves(node)))
-
-
 def split(batch: Any, k: int) -> list[Any]:
-    """At most `k` microbatches. Tensors, arrays, and lists or tuples that hold neither are cut into rows.
-
-    Such a list must be as long as a tensor of the batch. Any other leaf, a `torch.Size` too, goes whole to
-    each microbatch.
-    """
+    """At most `k` microbatches, each with the same share of every column. Constants go whole to each."""
     if isinstance(batch, Microbatches):
         return batch._split(k)
     return [batch] if k == 1 else _cut_evenly(batch, k)
@@ -87,61 +64,39 @@ def split_any(batch: Any, k: int) -> list[Any]:
 
 
 def _cut_evenly(batch: Any, k: int) -> list[Any]:
-    fix, columns = "or pass fz.Microbatches([...])", columns_of(batch)
-    if not (counts := {len(column) for column in columns.values() if _is_array(column)}):
-        raise FzeroError(
-            f"accumulate({k}) finds no tensor in this {type(batch).__name__}; use a dict or tuple, {fix}"
-        )
-    for name, column in columns.items():
-        if (count := len(column)) not in counts:
-            raise FzeroError(
-                f"accumulate({k}) needs an item in {name} for each of {max(counts)} rows, but finds {count}; "
-                f"make a constant a torch.Size or a further argument of the step, {fix}"
+    splitter = Splitter(k, "split the batch yourself, and pass fz.Microbatches([...])")
+    root = splitter.read(batch)
+    columns = root.columns()
+    if not (counts := {column.rows for column in columns if column.holds_arrays}):
+        raise splitter.refuse(f"finds no tensor in this {type(batch).__name__}")
+    for column in columns:
+        if column.rows not in counts:
+            raise splitter.refuse(
+                f"needs an item in {column.name} for each of {max(counts)} rows, but finds {column.rows}. "
+                "A constant must be a torch.Size or a further argument of the step"
             )
-        if count % k or not count:
+        if column.rows % k or not column.rows:
             raise FzeroError(
-                f"accumulate({k}) cannot split {name} of {count} rows; use a multiple of {k}, {fix}"
+                f"accumulate({k}) cannot split {column.name} of {column.rows} rows; use a multiple of {k}, "
+                "or pass fz.Microbatches([...])"
             )
-    return cut_rows(batch, lambda x: [x[i * len(x) // k : (i + 1) * len(x) // k] for i in range(k)])
+    check_not_packed(splitter, columns)
+    return [root.cut(partial(_even_share, index, k)) for index in range(k)]
 
 
-def columns_of(batch: Any) -> dict[str, Any]:
-    """The parts of `batch` that have rows, under the names that its owner would write."""
-    accessors, leaves, _ = optree.tree_flatten_with_accessor(_plain(batch), _has_rows)
-    found = zip(accessors, leaves, strict=True)
-    return {way.codify("batch").replace("'", '"'): leaf for way, leaf in found if _has_rows(leaf)}
+def _even_share(index: int, k: int, rows: int) -> slice:
+    return slice(index * rows // k, (index + 1) * rows // k)
 
 
-def cut_rows(batch: Any, pieces: Callable[[Any], list[Any]]) -> list[Any]:
-    leaves, treespec = optree.tree_flatten(_plain(batch), _has_rows)
-    cuts = [pieces(leaf) if _has_rows(leaf) else itertools.repeat(leaf) for leaf in leaves]
-    parts = [treespec.unflatten(part) for part in zip(*cuts, strict=False)]
-    return [part if type(part) is type(batch) else _like(batch, part) for part in parts]
-
-
-def to_device(
-    batch: Any, device: torch.device, dtype: torch.dtype | None = None, opened: type | UnionType = Mapping
-) -> Any:
+def to_device(batch: Any, device: torch.device, dtype: torch.dtype | None = None) -> Any:
     """Moves the tensors of `batch` to `device`, and casts the floats to `dtype`. The rest keeps its type."""
-
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, Mapping) and isinstance(leaf, opened):
-            moved = to_device(inner := dict(leaf), device, dtype, opened)
-            return leaf if moved is inner else _like(leaf, moved)
-        if not isinstance(leaf, Tensor):
-            return leaf
-        return upload(leaf, device, dtype if leaf.is_floating_point() else None)
-
-    return map_leaves(move, batch)
+    return map_tensors(lambda x: upload(x, device, dtype if x.is_floating_point() else None), batch)
 
 
 def arguments_to_device(args: tuple[Any, ...], device: torch.device) -> Any:
-    """Opens only dicts: any other mapping may be a config or an .npz file, whose items are costly to read."""
-    return to_device(args, device, opened=dict | UserDict)
+    """Opens only pytrees and dicts. The rest may be a config, a log to write to, or a costly .npz file."""
 
+    def closed(node: Any) -> bool:
+        return not isinstance(node, dict | UserDict) and optree.tree_is_leaf(node)
 
-def _like(mapping: Any, items: Any) -> Any:
-    try:
-        return type(mapping)(items)
-    except TypeError:
-        return items
+    return map_tensors(lambda x: upload(x, device), args, closed)

@@ -132,7 +132,7 @@ def test_padding_spans_the_share_unless_microbatches_are_collated_apart(steps, w
     )
 
 
-@pytest.mark.parametrize("collate", [torch.cat, list, lambda samples: types.SimpleNamespace(x=samples)])
+@pytest.mark.parametrize("collate", [torch.cat, lambda samples: types.SimpleNamespace(x=samples)])
 def test_a_collated_batch_without_a_row_for_each_sample_asks_for_accumulation_steps(collate):
     data = [torch.ones(2)] * 4
     with pytest.raises(fz.FzeroError, match="accumulation_steps=2"):
