@@ -16,6 +16,7 @@ from fzero.grads.loss import LossSums, read_loss
 from fzero.params.context import CallContext, current_call, map_leaves, states_in, stores_in
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of, topology_of
+from fzero.storage.device import seeded
 from fzero.transforms.recipe import Accumulate
 
 
@@ -105,13 +106,15 @@ def mean_loss(
             raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
         context = current_call.get()
         assert context is not None
-        context.meetings().microbatch = -1
+        meetings, key = context.meetings(), (store.history.seed, store.history.calls, store.plan.rank, "eval")
+        meetings.microbatch = -1
         for batch in batches:
             for part in split_any(batch, k) if isinstance(batch, Microbatches) else [batch]:
-                context.meetings().microbatch += 1
+                meetings.microbatch += 1
                 part = to_device(part, store.device, precision.batch_dtype)
                 own = optree.tree_map(lambda leaf: leaf, params)  # new containers, as in a step
-                sums.add(read_loss(loss_fn(own, part, *args), store.device))
+                with seeded(store.device, (*key, meetings.microbatch)):  # not the loader: its draws are its own
+                    sums.add(read_loss(loss_fn(own, part, *args), store.device))
 
     args = arguments_to_device(args, store.device)
     open_call(control, [store, *stores_in(args)], nests=not _needs_all_ranks(state, args))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import weakref
 from collections.abc import Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,7 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -153,8 +155,8 @@ def pin(tensor: Tensor, owner: object, pages: object) -> None:
 
 
 @contextmanager
-def seeded(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[None]:
-    """Makes random numbers depend on `key` alone, and afterwards puts the caller's generators back."""
+def seeded_torch(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[int]:
+    """Makes torch's draws depend on `key` alone, and afterwards puts the caller's generators back."""
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
     generators = [torch.default_generator]
     if is_accelerator(device):
@@ -163,7 +165,25 @@ def seeded(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[None]:
     try:
         for generator in generators:
             generator.manual_seed(seed)
-        yield
+        yield seed
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+@contextmanager
+def seeded(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[None]:
+    """Also covers Python's and NumPy's global generators. That is too slow to do for each leaf of a step."""
+    python_state = random.getstate()
+    numpy_state: Any = np.random.get_state(legacy=False)
+    if "key" in (words := numpy_state["state"]):
+        words["key"] = words["key"].tolist()  # NumPy reads it word by word, and a list much faster
+    with seeded_torch(device, key) as seed:
+        try:
+            random.seed(seed)
+            # Both are Mersenne Twisters, so without a third word NumPy would repeat Python's numbers.
+            np.random.seed([seed & 0xFFFFFFFF, seed >> 32, 1])
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

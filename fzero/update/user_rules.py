@@ -11,7 +11,7 @@ from fzero.lowering.rules import BoundRule
 from fzero.state.redistribute import SHARES, Distribution, redistribute
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
-from fzero.storage.device import seeded, upload
+from fzero.storage.device import seeded, seeded_torch, upload
 from fzero.transforms.rules import Tensors, UserRule
 
 Writes = dict[LogicalTensor, Tensor]  # new flat shares
@@ -44,7 +44,7 @@ def run_user_rule(store: Store, bound: BoundRule, updates: Tensors, writes: Writ
         for call in calls:
             # Replicas must draw the same noise, and the shards of one leaf must not.
             start = 0 if seen.whole else store.tensors[call.paths[0], "param"].start
-            with seeded(store.device, (history.seed, history.calls, rule.label, call.paths[0], start)):
+            with seeded_torch(store.device, (history.seed, history.calls, rule.label, call.paths[0], start)):
                 updates |= _call(store, rule, call, updates, params, writes)
     return _move(store, updates, seen, SHARES)
 

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 
 import fzero as fz
-from fzero.comm import calls
 from tests import reference as ref
 
 SOURCE = os.path.dirname(fz.__file__)
@@ -120,7 +119,7 @@ def inject(folder, name, victim, sample):
     job.call(name, job.first.replace())
     lines = agree(list(tracer.lines))[victim]
     # Up to the `try` that guards a call, an exception is the same as one in the caller's line before it.
-    lines = lines[calls.UNGUARDED_LINES if hasattr(calls, "UNGUARDED_LINES") else 2 :]
+    lines = lines[3:]
     chosen = random.Random(name).sample(lines, sample) if sample else lines
     return {line: attempt(job, name, victim, line) for line in chosen}
 
