@@ -31,6 +31,7 @@ try:
         capture_update,
         chain,
         clip,
+        merge_buffers,
         partition,
         skip_limit,
     )
@@ -82,6 +83,7 @@ __all__ = [
     "make_step",
     "materialize",
     "mean_loss",
+    "merge_buffers",
     "mixed_precision",
     "muon",
     "partition",

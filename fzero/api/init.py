@@ -85,6 +85,7 @@ def init(
 def _facts(recipe: Recipe, tree: Tree, device: torch.device, loads: bool) -> dict[str, str]:
     facts = {f"leaf {leaf.path!r}": f"{leaf.kind} {leaf.dtype} {leaf.shape}" for leaf in tree.leaves}
     facts |= {f"the ties of {leaf.path!r}": str(leaf.aliases) for leaf in tree.leaves if leaf.aliases}
+    facts |= {f"the merge of {leaf.path!r}": leaf.merge for leaf in tree.leaves if leaf.merge}
     facts |= {f"transform {number}": line for number, line in enumerate(recipe.lines())}
     return facts | {"the device": device.type, "weights=": "given" if loads else "not given"}
 

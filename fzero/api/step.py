@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
 from fzero.layout.tree import register_node
 from fzero.params.context import CallContext, stores_in
+from fzero.params.merge import Flats
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, consume, store_of
 from fzero.transforms.precision import Precision
@@ -167,11 +169,16 @@ register_node(
 )
 
 
+# The buffers after each state's latest `value_and_grad`, for gradients that come back in a plain dict.
+_latest_buffers: WeakKeyDictionary[TrainState, Flats] = WeakKeyDictionary()
+
+
 def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]]:
     """Returns `fn(state, batch, *args) -> (metrics, grads)`: half a step. The state stays usable.
 
-    `grads` holds this rank's share of the unscaled mean gradient, by path. Change it in place or with
-    `optree.tree_map`, and it keeps the updates of buffers for `apply_gradients`; a plain dict has none.
+    `grads` holds this rank's share of the unscaled mean gradient, by path. Changed in place or with
+    `optree.tree_map`, it carries the loss and the updates of buffers to `apply_gradients`. With a plain dict,
+    the buffers get the updates of the latest such call on that state.
 
     >>> tx = fz.sgd(0.1)
     >>> state = fz.init(tx, {"w": torch.ones(())})
@@ -185,6 +192,7 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
     @collective("value_and_grad")
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=False)
+        _latest_buffers.update(zip(chains.unpack(state), (x.outcome.buffers for x in handles), strict=True))
         grads, verdict = [_read_gradients(handle) for handle in handles], judge(handles)
         return chains.pack([report(handle, verdict) for handle in handles]), chains.pack(grads)
 
@@ -216,8 +224,9 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
         stores = [store if donate else store.copy() for store in chains.stores(states)]
         if len(chains.unpack(grads)) != len(stores):
             raise FzeroError(f"{len(stores)} states need a tuple of as many gradients")
-        for store, each in zip(stores, chains.unpack(grads), strict=True):
-            handles.append(write_gradients(store, each, getattr(each, "outcome", None)))
+        for old, store, each in zip(states, stores, chains.unpack(grads), strict=True):
+            buffers = _latest_buffers.get(old, {})
+            handles.append(write_gradients(store, each, getattr(each, "outcome", None), buffers))
     except Exception as raised:
         error = raised
     open_call(control, stores, error=error)

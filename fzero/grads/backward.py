@@ -83,7 +83,8 @@ class Backward:
                 params = [view.params() for view in self._views]
                 loss = read_loss(self._loss_fn(params, batch, *context.args()), lead.device)
             self._sums.add(loss)
-            after = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
+            trees = zip(self._views, params, strict=True)
+            after = [view.buffers.snapshot(context.buffer_slots, tree) for view, tree in trees]
             # After a collective, other ranks' losses depend on this microbatch, even if it counts nothing.
             counts = 1.0 if self._collectives() != collectives else loss.count
             normaliser = self._normaliser(loss.count)
@@ -165,7 +166,7 @@ class Backward:
         factor = torch.where(count > 0, guess / (count * self._scale), 0.0)
         for view, leaf_squares in zip(self._views, squares, strict=True):
             loss, aux = self._sums.means(sums, view.store.plan.report_dtype)
-            buffers = view.buffers.merge(had_data, ranks_with_data)
+            buffers = view.buffers.merge(had_data)
             outcome = Outcome(loss, count, aux, self._scale, buffers, rounds)
             predivide = view.store.plan.sharding.predivide
             handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome))

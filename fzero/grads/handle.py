@@ -11,7 +11,7 @@ from torch import Tensor
 from fzero.comm.agenda import Rounds
 from fzero.errors import FzeroError
 from fzero.grads.norms import SumOfSquares, no_squares
-from fzero.params.buffers import Flats
+from fzero.params.merge import Flats
 from fzero.state.redistribute import as_share
 from fzero.state.store import Store
 
@@ -51,8 +51,11 @@ class GradHandle:
         return flat.to(self.store.device, unit.policy.work_dtype) * self.factor
 
 
-def write_gradients(store: Store, grads: object, outcome: Outcome | None) -> GradHandle:
-    """A handle on a caller's mean gradients. Its squares have yet to be summed over the ranks."""
+def write_gradients(store: Store, grads: object, outcome: Outcome | None, buffers: Flats) -> GradHandle:
+    """A handle on a caller's mean gradients. Its squares have yet to be summed over the ranks.
+
+    `buffers` are the new values for gradients that come without an `outcome`.
+    """
     plan, scale, squares = store.plan, store.counters.loss_scale, no_squares(store.topology)
     if not isinstance(grads, Mapping) or grads.keys() != plan.leaf_index.keys():
         wrong = sorted(map(str, plan.leaf_index.keys() ^ (grads if isinstance(grads, Mapping) else ())))
@@ -68,5 +71,5 @@ def write_gradients(store: Store, grads: object, outcome: Outcome | None) -> Gra
         share = (share.to(store.device, unit.policy.work_dtype) * gain).to(unit.policy.grad_dtype)
         store.grad(unit).put(segment.within(unit.owned), share)
         SumOfSquares(store.topology, {path: share}).into(squares)
-    outcome = outcome or Outcome(one * math.nan, one, None, scale, {}, store.history.rounds)
+    outcome = outcome or Outcome(one * math.nan, one, None, scale, buffers, store.history.rounds)
     return GradHandle(store, 1 / gain, squares, outcome)

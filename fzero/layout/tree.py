@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import optree
 import torch
@@ -16,6 +16,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from fzero.errors import FzeroError
 
 Kind = Literal["trained", "frozen", "buffer"]
+Merge = Literal["mean", "sum", "max", "first", "none"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +33,11 @@ class Frozen:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Marks a tensor that the loss may update in place. It stays whole, and keeps its dtype.
+    """Marks a tensor that the loss may update or replace. It stays whole, and keeps its dtype.
 
-    After a step, a float buffer holds its mean over the ranks that had data, and any other buffer its
-    maximum. One that is not `persistent` stays each rank's own, and exports leave it out.
+    `merge` says what a step makes of the values of the ranks that had data: their "mean" (the default for
+    floats), their "max" (for the rest), the "sum" of their changes, the "first" such rank's, or "none".
+    One that is not `persistent` is by default not merged, and checkpoints and exports leave it out.
 
     >>> def loss_fn(params, batch):
     ...     params["seen"].add_(len(batch))
@@ -49,6 +51,17 @@ class Buffer:
 
     value: Tensor
     persistent: bool = True
+    merge: Merge | None = None
+
+    def __post_init__(self) -> None:
+        if self.merge is not None:
+            check_merge("Buffer: merge", self.merge)
+
+
+def check_merge(owner: str, merge: Any) -> Merge:
+    if merge not in get_args(Merge):
+        raise FzeroError(f"{owner} must be one of {get_args(Merge)}, not {merge!r}")
+    return merge
 
 
 def register_node(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
@@ -58,7 +71,9 @@ def register_node(kind: type, flatten: Callable[[Any], Any], unflatten: Callable
 
 
 register_node(Frozen, lambda node: ([node.value], None), lambda _, values: Frozen(*values))
-register_node(Buffer, lambda node: ([node.value], node.persistent), lambda flag, x: Buffer(x[0], flag))
+register_node(
+    Buffer, lambda node: ([node.value], (node.persistent, node.merge)), lambda how, x: Buffer(*x, *how)
+)
 _MARKS: dict[type, Kind] = {Frozen: "frozen", Buffer: "buffer"}
 
 
@@ -107,6 +122,7 @@ class Leaf:
     aliases: tuple[str, ...] = ()  # the other paths of a tied tensor
     persistent: bool = True
     origin: Origin = field(default=Origin(), compare=False)
+    merge: Merge | None = None  # as its `Buffer` asks
 
     @property
     def numel(self) -> int:
@@ -171,7 +187,7 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
             continue
         leaf, tensor = _describe_leaf(path, key[-1] if key else None, value)
         if first := leaves.get(id(tensor)):
-            if first.kind != leaf.kind:
+            if (first.kind, first.merge) != (leaf.kind, leaf.merge):
                 raise FzeroError(f"{first.path!r} and {path!r} are one tensor; mark both in the same way")
             leaf = replace(first, aliases=(*first.aliases, path))
         elif path in tensors:
@@ -207,8 +223,8 @@ def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
     # The caller may have nested a module's dict under a prefix.
     prefix = path.removesuffix(origin.name)
     aliases = tuple(prefix + alias for alias in origin.aliases) if path.endswith(origin.name) else ()
-    persistent = getattr(value, "persistent", True)
-    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin), tensor
+    persistent, merge = (value.persistent, value.merge) if kind == "buffer" else (True, None)
+    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin, merge), tensor
 
 
 def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:

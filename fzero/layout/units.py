@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fzero.layout.spec import Placement, Sharded, ShardSpec, disk_of, sharded_parts
-from fzero.layout.tree import Kind, Leaf, no_match
+from fzero.layout.tree import Kind, Leaf, Merge, no_match
 
 # A layer of this many elements is worth a collective of its own.
 _LAYER_SIZE = 1 << 20
@@ -32,6 +32,7 @@ class UnitPolicy:
     slots: tuple[tuple[str, torch.dtype], ...] = ()  # a built-in optimizer's state
     persistent: bool = True
     sparse: bool = False  # its gradient travels as non-zero rows
+    merge: Merge = "none"  # how a step joins the ranks' values of a buffer
 
     @property
     def work_dtype(self) -> torch.dtype:

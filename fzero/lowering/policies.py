@@ -7,12 +7,12 @@ import torch
 from fzero.errors import FzeroError
 from fzero.layout.mesh import Mesh
 from fzero.layout.spec import Replicated, Sharded, ShardSpec, sharded_parts
-from fzero.layout.tree import Leaf, first_matches
+from fzero.layout.tree import Leaf, Merge, first_matches
 from fzero.layout.units import UnitPolicy
 from fzero.lowering.budgets import replicate_below
 from fzero.lowering.rules import ParamGroup
 from fzero.transforms.precision import Precision
-from fzero.transforms.recipe import Recipe
+from fzero.transforms.recipe import MergeBuffers, Recipe
 from fzero.transforms.sharding import Sharding
 
 
@@ -29,6 +29,8 @@ def choose_policies(
     else:
         sparse = set(first_matches("shard_optimizer(sparse_grads=...)", sharding.sparse_grads, leaves))
     small = replicate_below(leaves) if sharding.replicate_below is None else sharding.replicate_below
+    merges = dict(recipe.get(MergeBuffers).patterns)
+    merged = first_matches("merge_buffers", merges, [leaf for leaf in leaves if leaf.kind == "buffer"])
     policies = {}
     for leaf in leaves:
         spec = sharding.spec.overrides[overridden[leaf.path]] if leaf.path in overridden else sharding.spec
@@ -39,8 +41,28 @@ def choose_policies(
             state_dtype = optimizer.state_dtype or torch.promote_types(master, torch.float32)
             slots = tuple((slot, state_dtype) for slot in optimizer.slots)
         rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
-        policies[leaf.path] = UnitPolicy(leaf.kind, spec, dtype, master, grad, slots, leaf.persistent, rows)
+        merge = _merge(leaf, merges[merged[leaf.path]] if leaf.path in merged else None)
+        policies[leaf.path] = UnitPolicy(
+            leaf.kind, spec, dtype, master, grad, slots, leaf.persistent, rows, merge
+        )
     return policies
+
+
+def _merge(leaf: Leaf, by_pattern: Merge | None) -> Merge:
+    """The leaf's own choice, or else the chain's, or else the default for its dtype."""
+    fractional = leaf.dtype.is_floating_point or leaf.dtype.is_complex
+    if (merge := leaf.merge or by_pattern) is None:
+        if leaf.kind != "buffer" or not leaf.persistent:
+            return "none"
+        return "mean" if fractional else "max"
+    possible = {"mean": fractional, "sum": leaf.dtype != torch.bool, "max": not leaf.dtype.is_complex}
+    if not possible.get(merge, True):
+        others = [name for name, works in possible.items() if works] + ["first", "none"]
+        raise FzeroError(
+            f"the buffer {leaf.path!r} is {leaf.dtype}, which cannot hold a {merge!r} over ranks; "
+            f"merge it by one of {others}"
+        )
+    return merge
 
 
 def _placements(leaf: Leaf, spec: ShardSpec, mesh: Mesh, small: bool) -> ShardSpec:

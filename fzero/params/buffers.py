@@ -1,23 +1,37 @@
 """Buffers in a call: each rank updates a working copy, and a step merges the copies at its end."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import optree
 import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.tree import Buffer
 from fzero.layout.units import Location, Unit
+from fzero.params.merge import Flats, merge_over_ranks
 from fzero.params.views import BufferSlot
 from fzero.state.store import Store
 
-Flats = dict[Unit, Tensor]
 
-
-class _Persistent(NamedTuple):
+class _Lent(NamedTuple):
     buffer: Tensor  # what the loss was given
     location: Location
     memory: Tensor  # its part of the working copy, even after the loss has assigned to `buffer.data`
+
+    @property
+    def is_cache(self) -> bool:
+        """Whether it is neither saved nor merged, so that a module may put anything in its place."""
+        policy = self.location.unit.policy
+        return not policy.persistent and policy.merge == "none"
+
+
+class _Step(NamedTuple):
+    """One step on the way from the root of the params to a buffer."""
+
+    entry: optree.PyTreeEntry
+    siblings: int  # the length of the container if it is a list, and otherwise 0
 
 
 class Buffers:
@@ -26,31 +40,53 @@ class Buffers:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._flats: Flats = {}
-        self._persistent: list[_Persistent] = []
+        self._lent: dict[str, _Lent] = {}
 
     def lend(self, unit: Unit) -> list[Tensor]:
         self._flats[unit] = flat = self._store.weights(unit).get(range(unit.numel)).clone()
         buffers = [segment.view(flat).data for segment in unit.segments]
-        if unit.policy.persistent:
-            pairs = zip(buffers, unit.segments, strict=True)
-            self._persistent += [_Persistent(x, Location(unit, segment), x.data) for x, segment in pairs]
+        for buffer, segment in zip(buffers, unit.segments, strict=True):
+            self._lent[segment.leaf.path] = _Lent(buffer, Location(unit, segment), buffer.data)
         return buffers
 
-    def snapshot(self, slots: Sequence[BufferSlot]) -> Flats:
-        """The values as the loss has left them. It writes nothing, because backward still reads them."""
+    def snapshot(self, slots: Sequence[BufferSlot], params: Any = None) -> Flats:
+        """The values as the loss has left them. It writes nothing, because backward still reads them.
+
+        `params[key] = ...`, `self.buffer = ...` and `self.buffer.data = ...` are updates too.
+        """
         copies = {unit: flat.clone() for unit, flat in self._flats.items()}
-        # `self.buffer = ...` and `self.buffer.data = ...` are updates too.
-        assigned = {id(old): table.get(name) for table, name, old in slots if table.get(name) is not old}
-        for buffer, (unit, segment), memory in self._persistent:
-            new = assigned.get(id(buffer), buffer)
-            if new is None or new.shape != memory.shape:
+        in_params = self._assigned_in(params) if self._lent and params is not None else {}
+        in_modules = {id(old): table.get(name) for table, name, old in slots if table.get(name) is not old}
+        for path, lent in self._lent.items():
+            if lent.is_cache and path not in in_params:
+                continue
+            new = in_params.get(path, lent.buffer)
+            new, (unit, segment) = in_modules.get(id(new), new), lent.location
+            if not isinstance(new, Tensor) or new.shape != lent.memory.shape:
+                if lent.is_cache:
+                    continue
+                got = tuple(new.shape) if isinstance(new, Tensor) else f"a {type(new).__name__}"
                 raise FzeroError(
-                    f"the buffer {segment.leaf.path!r} must keep its shape {segment.leaf.shape}; "
-                    "register a cache that changes its shape with persistent=False"
+                    f"the buffer {path!r} must keep its shape {segment.leaf.shape}, but became {got}; give "
+                    "that value another name, or register a cache that changes shape with persistent=False"
                 )
-            if new is not buffer or new.data_ptr() != memory.data_ptr():
-                segment.view(copies[unit]).copy_(new.detach())
+            if new is not lent.buffer or new.data_ptr() != lent.memory.data_ptr():
+                _assign(segment.view(copies[unit]), new.detach())
         return copies
+
+    def _assigned_in(self, params: Any) -> dict[str, Any]:
+        """By path, what stands in the place of each buffer that the loss has replaced in `params`."""
+        assigned = {}
+        for path, way in self._store.derived(_ways_to_buffers):
+            buffer = self._lent[path].buffer
+            new = _follow(way, params, default=buffer)
+            if isinstance(new, Buffer):
+                new = new.value
+            if isinstance(new, int | float | complex):
+                new = torch.full_like(buffer, new)
+            if new is not buffer:
+                assigned[path] = new
+        return assigned
 
     def keep(self, slots: Sequence[BufferSlot], count: Tensor | float, after: Flats, before: Flats) -> None:
         """Ends a microbatch with the values `after` its forward, or those `before` if it counted nothing."""
@@ -58,28 +94,54 @@ class Buffers:
             old = before[unit]
             kept = torch.where(count > 0, new, old) if isinstance(count, Tensor) else new if count else old
             self._flats[unit].copy_(kept)
-        for buffer, _, memory in self._persistent:
+        tracked = [lent for lent in self._lent.values() if not lent.is_cache]
+        for buffer, _, memory in tracked:
             buffer.data = memory
-        own = {id(each.buffer) for each in self._persistent}
+        own = {id(lent.buffer) for lent in tracked}
         for table, name, buffer in slots:
             if id(buffer) in own:
                 table[name] = buffer
 
-    def merge(self, had_data: Tensor, ranks: Tensor) -> Flats:
-        """The mean of float buffers over the `ranks` that had data, and the maximum of the others."""
-        group, merged = self._store.topology.data, {}
-        for unit, new in self._flats.items():
-            if group.alone or not unit.policy.persistent:
-                merged[unit] = new
-            elif new.is_floating_point() or new.is_complex():
-                # Averaging the change, not the value, leaves a constant buffer bit for bit as it was.
-                old = self._store.weights(unit).get(range(unit.numel))
-                start = torch.where(old.isfinite(), old, 0).to(torch.promote_types(new.dtype, torch.float32))
-                change = torch.where(had_data, new - start, 0)
-                group.all_reduce(change)()
-                merged[unit] = (start + change / ranks).to(new.dtype)
-            else:
-                wire = torch.where(had_data, new.long(), torch.iinfo(torch.int64).min)
-                group.all_reduce(wire, "MAX")()
-                merged[unit] = wire.to(new.dtype)
-        return merged
+    def merge(self, had_data: Tensor) -> Flats:
+        """The values after the step. All ranks call it."""
+        store = self._store
+        shared = {unit: flat for unit, flat in self._flats.items() if unit.policy.merge != "none"}
+        if store.topology.data.alone or not shared:
+            return dict(self._flats)
+        old = {unit: store.weights(unit).get(range(unit.numel)) for unit in shared}
+        return self._flats | merge_over_ranks(store.topology.data, old, shared, had_data)
+
+
+def _assign(target: Tensor, new: Tensor) -> None:
+    new = new.to(target.device)
+    if new.dtype != target.dtype and new.is_floating_point():
+        # A mere cast for the loss's own use must not round the buffer.
+        new = torch.where(new == target.to(new.dtype), target, new.to(target.dtype))
+    target.copy_(new)
+
+
+def _ways_to_buffers(store: Store) -> list[tuple[str, list[_Step]]]:
+    """Each position of a buffer in the caller's tree: the buffer's path, and the way there."""
+    tree = store.plan.tree
+    params = tree.treespec.unflatten(tree.positions)
+    buffers, ways = {leaf.path for leaf in tree.leaves if leaf.kind == "buffer"}, []
+    for (path, _), accessor in zip(tree.positions, tree.treespec.accessors(), strict=True):
+        if path is not None and path in buffers:
+            node, way = params, []
+            for entry in accessor:
+                way.append(_Step(entry, len(node) if isinstance(node, list) else 0))
+                node = _follow(way[-1:], node, default=None)
+            ways.append((path, way))
+    return ways
+
+
+def _follow(way: Sequence[_Step], node: Any, default: Any) -> Any:
+    """What stands at the end of `way`, or `default` if the loss has taken the tree apart there."""
+    for entry, siblings in way:
+        if isinstance(node, list) and siblings and len(node) != siblings:  # its items may have shifted
+            return default
+        try:
+            node = entry(node)
+        except (LookupError, TypeError, AttributeError):
+            return default
+    return node

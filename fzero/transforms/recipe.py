@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, ClassVar, TypeVar
 
 from fzero.errors import FzeroError, check_count, check_number
-from fzero.layout.tree import as_patterns
+from fzero.layout.tree import Merge, as_patterns, check_merge
 
 S = TypeVar("S", bound="Setting")
 
@@ -112,10 +112,10 @@ class Accumulate(Setting):
 
 
 def accumulate(k: int) -> Transform:
-    """Splits each tensor of the batch on its leading axis into `k` microbatches, inside one step.
+    """Splits the batch between its samples into `k` microbatches, inside one step.
 
-    A list or tuple that holds no tensor is split too, and needs an item for each row. Pass a constant, such
-    as a shape, as a `torch.Size` or as a further argument of the step.
+    Tensors are cut on their leading axis, and lists that have an item for each sample between their items.
+    Pass a constant, such as a shape, as a `torch.Size` or as a further argument of the step.
 
     >>> tx = fz.chain(fz.accumulate(4), fz.sgd(0.1))
     >>> step = fz.make_step(tx, lambda params, rows: (params["w"] * rows).mean())
@@ -124,6 +124,23 @@ def accumulate(k: int) -> Transform:
     3.5
     """
     return Accumulate(check_count("accumulate", "k", k))
+
+
+@dataclass(frozen=True)
+class MergeBuffers(Setting):
+    name = "merge_buffers"
+    patterns: tuple[tuple[str, Merge], ...] = ()
+
+
+def merge_buffers(patterns: Mapping[str, Merge]) -> Transform:
+    """Gives each buffer the `merge` of the first glob that matches its path, unless its `Buffer` has one.
+
+    >>> tx = fz.chain(fz.merge_buffers({"*.tokens_per_expert": "sum", "queue": "none"}), fz.adam(1e-3))
+    """
+    if not isinstance(patterns, Mapping):
+        raise FzeroError(f"merge_buffers takes a dict such as {{'*.counts': 'sum'}}, not {patterns!r}")
+    globs = as_patterns("merge_buffers", patterns)
+    return MergeBuffers(tuple((x, check_merge(f"merge_buffers: {x!r}", patterns[x])) for x in globs))
 
 
 @dataclass(frozen=True)
