@@ -1,6 +1,8 @@
 """Every use of torch's private API. When a new torch changes one, tests/test_torch.py names it."""
 
+import re
 import sys
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import cache, partial
 from operator import attrgetter
@@ -27,7 +29,42 @@ forbid_data_ptr: Callable[[Tensor], None] = _C._set_throw_on_mutable_data_ptr
 own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
 own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_buffers_set")
-PARAMETERS = "_parameters"  # the first of those, in `vars(module)`
+own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
+state_dict_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
+PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # their names in `vars(module)`
+# The entries of `vars(module)` that only serve state dicts, or that follow from other entries.
+IDLE_TABLES = frozenset(
+    [name for name in vars(nn.Module()) if re.search("state_dict|hooks_|is_full|non_persistent", name)]
+    + ["_flat_weights", "_flat_weight_refs"]
+)
+
+
+def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of `register_hook` and `register_post_accumulate_grad_hook`. Later hooks enter them too."""
+    tables = []
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if getattr(tensor, name) is None and tensor.is_leaf and tensor.requires_grad:
+            setattr(tensor, name, OrderedDict())  # as the first hook would
+        table = getattr(tensor, name)
+        tables.append({} if table is None else table)
+    return tables[0], tables[1]
+
+
+def has_own_operators(kind: type) -> bool:
+    """Whether a subclass of Tensor changes what operations do."""
+    own = [vars(base) for base in kind.__mro__ if base not in nn.Parameter.__mro__]
+    functions = (each.get("__torch_function__", no_torch_function) for each in own)
+    return any("__torch_dispatch__" in each for each in own) or any(
+        f is not no_torch_function for f in functions
+    )
+
+
+def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Adds a last pre-hook with kwargs. Unlike torch's method it is quick, and its key is always the same."""
+    state = vars(module)
+    for name, value in (("_forward_pre_hooks", hook), ("_forward_pre_hooks_with_kwargs", True)):
+        state[name] = table = state[name].copy()
+        table[-1] = value
 
 
 def untraced(function: Callable[..., Any]) -> Callable[..., Any]:

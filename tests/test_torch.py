@@ -122,3 +122,40 @@ def test_compiled_modules_and_functions_are_recognised_and_untraced_hides_from_t
     compiled = torch.compile(lambda: (torch.compiler.is_compiling(), hidden()), backend="eager")
     assert _torch.is_compiled_function(compiled) and not _torch.is_compiled_function(hidden)
     assert compiled() == (True, False)
+
+
+def test_gradient_hooks_are_the_tables_that_later_hooks_enter():
+    weight = torch.ones(2, requires_grad=True)
+    before, after = _torch.gradient_hooks(weight)
+    weight.register_hook(torch.neg), weight.register_post_accumulate_grad_hook(idle := lambda _: None)
+    weight.sum().backward()
+    assert [*before.values(), *after.values()] == [torch.neg, idle] and weight.grad.eq(-1).all()
+
+
+def test_has_own_operators_passes_over_subclasses_that_only_mark():
+    marks = [Tensor, nn.Parameter, type("A", (nn.Parameter,), {}), type("B", (Tensor,), {})]
+    own = [type("C", (Tensor,), {name: print}) for name in ("__torch_function__", "__torch_dispatch__")]
+    assert [_torch.has_own_operators(kind) for kind in marks + own] == [False] * 4 + [True] * 2
+
+
+def test_add_input_hook_runs_last_and_sees_keywords():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(
+        lambda module, args, kwargs: ((), {"input": args[0] + 1}), with_kwargs=True
+    )
+    _torch.add_input_hook(layer, lambda module, args, kwargs: ((kwargs["input"] * 10,), {}))
+    assert layer(1) == 20
+
+
+def test_a_modules_other_tables_have_their_names():
+    model = nn.Sequential(nn.RNN(1, 1))
+    model.register_state_dict_post_hook(lambda *_: None)
+    assert (
+        _torch.own_modules(model) is vars(model)[_torch.MODULES] and len(_torch.state_dict_hooks(model)) == 1
+    )
+    assert _torch.own_buffers(model) is vars(model)[_torch.BUFFERS]
+    assert _torch.IDLE_TABLES < vars(model[0]).keys() - {
+        "_forward_hooks",
+        "_forward_pre_hooks",
+        "_backward_hooks",
+    }

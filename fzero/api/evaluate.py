@@ -13,6 +13,7 @@ from fzero.errors import FzeroError, RankError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.loss import LossSums, read_loss
 from fzero.params.context import CallContext, map_leaves, stores_in
+from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of
 from fzero.transforms.recipe import Accumulate
@@ -56,7 +57,7 @@ def _evaluate(fn: Callable[..., Any], store: Store, args: tuple[Any, ...], gathe
             for view in context.views:
                 view.gatherer.hold_all()
         round = context.round(store.topology.eval_rounds, str(gather_once), repeats=True)
-        with round if lazy else nullcontext(), context.autocast():
+        with round if lazy else nullcontext(), context.autocast(), dtype_hint(store.plan):
             result = fn(context.views[0].params(), *context.args())
             context.check()
             result = map_leaves(copy_out, result)

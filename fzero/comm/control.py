@@ -29,7 +29,7 @@ CALLS = (
     "load",
     "Preemption.requested",
 )
-_BALLOT = 6  # numbers in a vote. All votes have one size, so that any two can meet
+_BALLOT = 7  # numbers in a vote. All votes have one size, so that any two can meet
 
 
 class Extremes(NamedTuple):

@@ -1,21 +1,24 @@
 """Forward and backward over the microbatches of one step."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fzero.comm.agenda import Rounds, Task
+from fzero.comm.control import Extremes
 from fzero.errors import FzeroError
 from fzero.grads.batch import to_device
 from fzero.grads.handle import GradHandle, Outcome
+from fzero.grads.hooks import TensorHooks
 from fzero.grads.loss import Loss, LossSums, read_loss
 from fzero.grads.phases import phase
 from fzero.grads.reduce import Reducer
 from fzero.params.context import CallContext
+from fzero.params.dtype_hint import dtype_hint
 from fzero.storage.device import seeded
 
 
@@ -59,8 +62,9 @@ class Backward:
                         reducer.buckets.flush()
         with phase("reduce"):
             squares = [reducer.finish() for reducer in self._reducers]
-            self._agree()
-            return self._handles(squares, memory)
+            hooks = TensorHooks(self._context.agenda.call, [view.store for view in self._views])
+            votes = self._agree(hooks.digest)
+            return hooks.run(self._handles(squares, memory), votes["hooks"].agreed)
 
     def _microbatch(self, index: int, batch: Any) -> None:
         context, lead, precision = self._context, self._lead, self._lead.plan.precision
@@ -68,7 +72,7 @@ class Backward:
         before = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
         seed = (lead.history.seed, lead.history.calls, lead.plan.rank, index)
         with seeded(lead.device, seed), torch.enable_grad():
-            with phase("forward"), context.autocast(), _dtype_hint(precision.dtype):
+            with phase("forward"), context.autocast(), dtype_hint(lead.plan):
                 params = [view.params() for view in self._views]
                 loss = read_loss(self._loss_fn(params, batch, *context.args()), lead.device)
             self._sums.add(loss)
@@ -101,11 +105,15 @@ class Backward:
         self._lead.topology.data.all_reduce(total)()
         self._guess = torch.where(self._guess > 0, self._guess, total)
 
-    def _agree(self) -> None:
+    def _agree(self, hooks: int) -> dict[str, Extremes]:
         """The last vote before the update. It raises any error that a rank has held back."""
         arrived = any(reducer.buckets.any_arrived for reducer in self._reducers)
         votes = self._context.agenda.vote(
-            aux=self._sums.digest, counted=self._counted, differentiable=self._differentiable, arrived=arrived
+            aux=self._sums.digest,
+            counted=self._counted,
+            differentiable=self._differentiable,
+            arrived=arrived,
+            hooks=hooks,
         )
         if not votes["aux"].agreed:
             self._sums.agree_on_aux(self._context.agenda.control)
@@ -114,6 +122,7 @@ class Backward:
             if votes["differentiable"].high:
                 raise FzeroError(f"{problem}, as in apply(params, x) rather than model(x)")
             warnings.warn(f"fzero: {problem}", stacklevel=2)
+        return votes
 
     def _handles(self, squares: list[Tensor], rounds: Rounds) -> list[GradHandle]:
         """Sums the loss, the count, `aux` and the squares over the ranks, in one all-reduce."""
@@ -131,15 +140,3 @@ class Backward:
             predivide = view.store.plan.sharding.predivide
             handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome))
         return handles
-
-
-@contextmanager
-def _dtype_hint(dtype: torch.dtype | None) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if dtype is not None and ("dtype" in str(error) or "scalar type" in str(error)):
-            error.add_note(
-                f"fzero: the weights are {dtype}; cast the inputs, or pass cast_batch=True to mixed_precision"
-            )
-        raise

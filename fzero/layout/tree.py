@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from fzero.errors import FzeroError
+from fzero.layout.carried import Carried
 
 Kind = Literal["trained", "frozen", "buffer"]
 
@@ -71,6 +72,12 @@ class Origin:
     embedding: bool = False
     fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
     initialize: Callable[[Tensor], Tensor] | None = None
+    overlaps: tuple[str, ...] = ()  # the names of other tensors that share its memory
+    meta_writes: int = 0  # how often construction wrote to it, if it is on the meta device
+    set_in_constructor: bool = False  # it is on the meta device, and some `__init__` seems to initialise it
+    carried: tuple[
+        Carried, ...
+    ] = ()  # by the module's tensor, and by the one that `init` got if that differs
 
 
 class ModuleKey(str):
@@ -111,6 +118,11 @@ class Leaf:
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def overlaps(self) -> tuple[str, ...]:
+        """The paths of the leaves with which it shared memory in its module."""
+        return _as_paths(self.path, self.origin, self.origin.overlaps)
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in (self.path, *self.aliases))
@@ -164,18 +176,23 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
     leaves: dict[int, Leaf] = {}
     tensors: dict[str, Tensor] = {}
     positions = []
+    owners: dict[str, int] = {}  # the id of the tensor that each path or alias stands for
     for key, value in zip(keys, values, strict=True):
         path = dotted(key) or "value"
         if isinstance(value, bool | int | float | str | torch.dtype):
             positions.append(Position(None, value))
             continue
         leaf, tensor = _describe_leaf(path, key[-1] if key else None, value)
+        for name in (path, *leaf.aliases):
+            if owners.setdefault(name, id(tensor)) != id(tensor):
+                first_path = leaves[owners[name]].path
+                tied = "" if first_path == path else f" ({first_path!r} and {path!r}, through a tie)"
+                raise FzeroError(f"two leaves have the path {name!r}{tied}; rename one of them")
         if first := leaves.get(id(tensor)):
             if first.kind != leaf.kind:
                 raise FzeroError(f"{first.path!r} and {path!r} are one tensor; mark both in the same way")
-            leaf = replace(first, aliases=(*first.aliases, path))
-        elif path in tensors:
-            raise FzeroError(f"two leaves have the path {path!r}; rename one of them")
+            names = dict.fromkeys((first.path, *first.aliases, path, *leaf.aliases))
+            leaf = replace(first, aliases=tuple(names)[1:])
         leaves[id(tensor)], tensors[leaf.path] = leaf, tensor
         positions.append(Position(leaf.path))
     if not leaves:
@@ -196,6 +213,8 @@ def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
     if not isinstance(tensor, Tensor):
         fix = "fz.from_module(module)" if isinstance(tensor, torch.nn.Module) else "torch.as_tensor"
         raise FzeroError(f"leaf {path!r} is a {type(tensor).__name__}, not a tensor; convert it with {fix}")
+    if not path.strip("."):
+        raise FzeroError(f"the path {path!r} has no name between its dots; rename that leaf")
     if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
         raise FzeroError(f"leaf {path!r} is sparse or has no shape yet; pass a dense tensor")
     if kind == "trained" and not tensor.is_floating_point():
@@ -204,11 +223,17 @@ def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
         )
     known = sorted(_by_tensor.get(tensor, {}).values(), key=lambda o: path.endswith(o.name) * len(o.name))
     origin = key.origin if isinstance(key, ModuleKey) else known[-1] if known else Origin()
-    # The caller may have nested a module's dict under a prefix.
-    prefix = path.removesuffix(origin.name)
-    aliases = tuple(prefix + alias for alias in origin.aliases) if path.endswith(origin.name) else ()
+    if not any(each.belongs_to(tensor) for each in origin.carried):
+        origin = replace(origin, carried=(*origin.carried, Carried.of(tensor)))
+    aliases = _as_paths(path, origin, origin.aliases)
     persistent = getattr(value, "persistent", True)
     return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin), tensor
+
+
+def _as_paths(path: str, origin: Origin, names: Iterable[str]) -> tuple[str, ...]:
+    """Other names of the module that has the leaf at `path`. The caller may have nested its dict."""
+    prefix = path.removesuffix(origin.name)
+    return tuple(prefix + name for name in names) if path.endswith(origin.name) else ()
 
 
 def as_patterns(owner: str, patterns: str | Iterable[str]) -> tuple[str, ...]:

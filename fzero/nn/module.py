@@ -5,25 +5,36 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 from functools import cache, partial
+from itertools import accumulate
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor, nn
 
 from fzero import _torch
 from fzero._torch import own_buffers, own_parameters
 from fzero.errors import FzeroError
+from fzero.layout.carried import Carried
+from fzero.layout.overlaps import overlaps
 from fzero.layout.tree import Buffer, Frozen, Origin, as_patterns, module_key, no_match
+from fzero.nn.casts import LayerCasts, cast, is_mixed
+from fzero.nn.changes import Watch
+from fzero.nn.constructors import may_initialize
 from fzero.nn.initializers import initialize
 from fzero.nn.skeleton import Skeleton, is_compiled
+from fzero.nn.unsupported import NewState, check_module
 from fzero.params.context import current_call
 from fzero.params.lazy import Lazy, materialized
+from fzero.params.traits import copy_traits
 from fzero.params.views import Bindings, BufferSlot, ParamView
 
 
 def from_module(
-    module: nn.Module, *, training: bool | None = None, materialize: str | Iterable[str] = ()
+    module: nn.Module,
+    *,
+    training: bool | None = None,
+    materialize: str | Iterable[str] = (),
+    cast_inputs: bool = True,
 ) -> tuple[dict[str, Any], "Apply"]:
     """Returns `(params, apply)`. The module is left untouched, and `apply` holds none of its weights.
 
@@ -34,6 +45,11 @@ def from_module(
     `training` fixes the mode. Submodules that match `materialize`, compiled ones and RNNs get weights with
     real memory while they run.
 
+    In a 16-bit run, `apply` rounds its float inputs. With `cast_inputs=False` they stay exact, as a diffusion
+    timestep must, until they reach one of torch's layers with 16-bit weights.
+
+    Hooks and attributes of parameters are kept. Later changes to the module are not, and give a warning.
+
     >>> params, apply = fz.from_module(torch.nn.Linear(3, 2))
     >>> list(params), apply(params, torch.ones(5, 3)).shape
     (['weight', 'bias'], torch.Size([5, 2]))
@@ -42,6 +58,7 @@ def from_module(
         raise FzeroError(
             f"from_module takes an nn.Module, not a {type(module).__name__}; give a pytree to fz.init"
         )
+    check_module(module)
     names: dict[Tensor, list[str]] = defaultdict(list)
     for prefix, layer in module.named_modules(remove_duplicate=False):
         for attribute, tensor in (own_parameters(layer) | own_buffers(layer)).items():
@@ -50,14 +67,28 @@ def from_module(
                 raise FzeroError(f"{name!r} has no shape yet; run the module once before from_module")
             if tensor is not None:
                 names[tensor].append(name)
-    apply = Apply(module, {first: tensor for tensor, (first, *_) in names.items()}, training, materialize)
+    tensors = {first: tensor for tensor, (first, *_) in names.items()}
+    apply, shared = Apply(module, tensors, training, materialize, cast_inputs), overlaps(tensors)
     scratch = cache(lambda: apply._skeleton.copy(list(apply._metas.values()))[0])
     params: dict[str, Any] = {}
     for tensor, (name, *aliases) in names.items():
-        prefix, _, attribute = name.rpartition(".")
-        layer = module.get_submodule(prefix)
-        embedding = isinstance(layer, nn.Embedding | nn.EmbeddingBag)
-        origin = Origin(name, tuple(aliases), embedding, _is_mixed(layer), partial(initialize, scratch, name))
+        *steps, attribute = name.split(".")
+        path = list(accumulate(steps, nn.Module.get_submodule, initial=module))
+        layer, writes = (
+            path[-1],
+            _torch.times_written(tensor) if tensor.is_meta and not tensor.is_inference() else 0,
+        )
+        origin = Origin(
+            name,
+            tuple(aliases),
+            embedding=isinstance(layer, nn.Embedding | nn.EmbeddingBag),
+            fp32=is_mixed(layer),
+            initialize=partial(initialize, scratch, name),
+            overlaps=tuple(shared.get(name, ())),
+            meta_writes=writes,
+            set_in_constructor=tensor.is_meta and may_initialize(path, attribute, writes > 0),
+            carried=(Carried.of(tensor),),
+        )
         if attribute in own_buffers(layer):
             params[module_key(tensor, origin)] = Buffer(
                 tensor, attribute not in _torch.unsaved_buffers(layer)
@@ -76,6 +107,7 @@ class Apply:
         tensors: dict[str, Tensor],
         training: bool | None,
         materialize: str | Iterable[str],
+        cast_inputs: bool,
     ) -> None:
         # On the meta device, a weight that binding has missed fails loudly.
         self._metas = {name: _meta(tensor) for name, tensor in tensors.items()}
@@ -91,8 +123,8 @@ class Apply:
             if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
                 raise no_match("from_module(materialize=...)", pattern, list(modules))
             self._blocks += [each for each in matched if each not in self._blocks]
-        innermost = (m for m in self._modules if next(m.children(), None) is None)
-        self._layers = [m for m in innermost if own_parameters(m) and not _is_mixed(m)]
+        self._cast_inputs, self._casts = cast_inputs, LayerCasts(self._modules, cast_inputs)
+        self._watch = Watch(module)
         self._with_buffers = [each for each in self._modules if own_buffers(each)]
         # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
         trial = [weakref.ref(each) for each in self._skeleton.copy(metas)[0].modules()]
@@ -100,18 +132,24 @@ class Apply:
 
     def __call__(self, params: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         module, dtype = self._binding(params)
-        if dtype is not None:
-            args, kwargs = _cast((args, kwargs), dtype)
+        if dtype is not None and self._cast_inputs:
+            args, kwargs = cast((args, kwargs), dtype)
         return module(*args, **kwargs)
 
     def bind(self, params: Mapping[str, Any], *, training: bool | None = None) -> nn.Module:
         """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
+        self._check_changes()
         tensors = self._tensors(params)
         return self._bind(tensors, _bindings(tensors), training)
+
+    @_torch.untraced
+    def _check_changes(self) -> None:
+        self._watch.check()
 
     @_torch.untraced  # or a compiled loss would be compiled again for each step's new tensors
     def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, torch.dtype | None]:
         """The bound module and the dtype of its inputs. A call binds once."""
+        self._watch.check()
         tensors = self._tensors(params)
         if (bindings := _bindings(tensors)) is None:
             return self._bind(tensors, None, None), None
@@ -143,11 +181,7 @@ class Apply:
             if mode is not None and each.training != mode:
                 object.__setattr__(copies[id(each)], "training", mode)
         if bindings and bindings.input_dtype and bindings.input_dtype != torch.float32:
-            # A layer that keeps fp32 weights in a 16-bit model computes in fp32.
-            for layer in (copies[id(each)] for each in self._layers):
-                if all(w is None or w.dtype == torch.float32 for w in own_parameters(layer).values()):
-                    layer.register_forward_pre_hook(_widen)
-                    layer.register_forward_hook(partial(_narrow, bindings.input_dtype))
+            self._casts.install(copies, bindings.input_dtype)
         for block in (copies[id(each)] for each in self._blocks):
             if isinstance(block, nn.RNNBase):  # on a GPU this method would move the weights out of the state
                 vars(block)["flatten_parameters"] = _do_nothing
@@ -158,17 +192,15 @@ class Apply:
                 bindings.in_cycles += tensors
             for table in (own_buffers(copies[id(each)]) for each in self._with_buffers):
                 bindings.buffer_slots += [BufferSlot(table, n, x) for n, x in table.items() if x is not None]
+            if bindings.training:
+                bindings.checks.pop(self, _do_nothing)()
+                modules = [copies[id(each)] for each in self._modules]
+                bindings.checks[self] = NewState(bound, modules, tensors).check
         return bound
 
 
 def _do_nothing() -> None:
     pass
-
-
-def _is_mixed(layer: nn.Module) -> bool:
-    """Whether its kernel takes 16-bit inputs, but wants its weights in fp32 like its running statistics."""
-    mean = own_buffers(layer).get("running_mean")
-    return isinstance(layer, _torch.NormBase) and mean is not None and mean.dtype == torch.float32
 
 
 def _meta(tensor: Tensor) -> Tensor:
@@ -183,23 +215,6 @@ def _bindings(tensors: list[Tensor]) -> Bindings | None:
     return lent or (call.views[0].bindings if call else None)
 
 
-def _cast(tree: Any, dtype: torch.dtype) -> Any:
-    def castable(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.is_floating_point() and value.dtype != dtype
-
-    if not any(map(castable, optree.tree_leaves(tree))):
-        return tree
-    return optree.tree_map(lambda value: value.to(dtype) if castable(value) else value, tree)
-
-
-def _widen(layer: nn.Module, args: Any) -> Any:
-    return _cast(args, torch.float32)
-
-
-def _narrow(dtype: torch.dtype, layer: nn.Module, args: Any, output: Any) -> Any:
-    return _cast(output, dtype)
-
-
 def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Runs a block with real copies in the place of its lazy weights."""
     modules = list(block.modules())
@@ -211,6 +226,7 @@ def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kw
         try:
             for table, name, lazy in places:
                 table[name] = real[id(lazy)]
+                copy_traits(lazy.carried, table[name])
             return call(*args, **kwargs)
         finally:
             for table, name, lazy in places:

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from fzero._torch import shares_memory, times_written
 from fzero.comm.agenda import Agenda
+from fzero.errors import FzeroError
+from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
 from fzero.params.buffers import Buffers
 from fzero.params.gather import Gatherer
 from fzero.params.lazy import Lazy
+from fzero.params.traits import copy_traits
 from fzero.params.views import Bindings, Expired, ParamView, written_error
 from fzero.state.store import Store
 
@@ -30,10 +33,19 @@ class StateView:
         self.leaves = {unit: self._view(unit) for unit in store.plan.units}  # in the order of its segments
         paths = (segment.leaf.path for unit in self.leaves for segment in unit.segments)
         self._by_path = dict(zip(paths, chain(*self.leaves.values()), strict=True))
+        self._copy_traits()
 
     def params(self) -> Any:
         """The caller's tree, in new containers: what one microbatch does to them must not reach the next."""
         return self.store.plan.tree.build(self._by_path)
+
+    def _copy_traits(self) -> None:
+        for leaf in self.store.plan.tree.leaves:
+            for carried in leaf.origin.carried:
+                if carried.attributes or carried.subclass:
+                    copy_traits([carried], tensor := self._by_path[leaf.path])
+                    if isinstance(tensor, Lazy):
+                        tensor.carried = leaf.origin.carried
 
     def _view(self, unit: Unit) -> Sequence[Tensor]:
         if unit.policy.kind == "buffer":
@@ -50,7 +62,7 @@ class StateView:
         return views
 
     def check(self) -> None:
-        """Finds the writes that a `ParamView` cannot refuse: those through a view or a function."""
+        """Finds the writes that a `ParamView` cannot refuse, such as through a view, and those to modules."""
         store, written = self.store, [view.path for view in self._replicated if times_written(view)]
         for path in written:
             weights, unit = store.derived(_replicated_weights), store.plan.locations[path].unit
@@ -59,6 +71,14 @@ class StateView:
                 store.weights(unit).damage = f"the only copy of {path!r} was written to inside a call"
         if written:
             raise written_error(written[0])
+        for check in self.bindings.checks.values():
+            check()
+        for leaf in store.derived(_overlapping_buffers):
+            if self.bindings.training and times_written(self._by_path[leaf.path]):
+                raise FzeroError(
+                    f"the buffer {leaf.path!r} was written to, and {leaf.overlaps[0]!r}, which shared its "
+                    "memory, cannot follow; keep one of them, and take the view in the forward"
+                )
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether `tensor` depends on the state's memory, and so must not outlive the call."""
@@ -70,6 +90,10 @@ class StateView:
             view.__class__ = Expired  # type: ignore[assignment]
         self.bindings.close()
         self.gatherer.close()
+
+
+def _overlapping_buffers(store: Store) -> list[Leaf]:
+    return [leaf for leaf in store.plan.tree.leaves if leaf.kind == "buffer" and leaf.overlaps]
 
 
 def _replicated_weights(store: Store) -> dict[str, Tensor]:

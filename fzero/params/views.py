@@ -1,5 +1,6 @@
 """Weights as the caller's function sees them. They refuse writes, and expire with the call."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from fzero import _torch
 from fzero.errors import FzeroError
+from fzero.layout.carried import Carried
 
 
 class BufferSlot(NamedTuple):
@@ -27,6 +29,7 @@ class Bindings:
     modules: dict[object, tuple[tuple[int, ...], nn.Module]] = field(default_factory=dict)  # see `Apply`
     buffer_slots: list[BufferSlot] = field(default_factory=list)
     in_cycles: list[Tensor] = field(default_factory=list)  # weights of modules that refer to themselves
+    checks: dict[object, Callable[[], None]] = field(default_factory=dict)  # of each `Apply`'s latest module
 
     def close(self) -> None:
         """Lets go of the modules. Weights that a cycle keeps until the next collection lose their memory."""
@@ -34,7 +37,7 @@ class Bindings:
             for tensor in self.in_cycles:
                 if isinstance(tensor, Expired):
                     tensor.data = tensor.new_empty(0)
-        self.modules, self.buffer_slots, self.in_cycles = {}, [], []
+        self.modules, self.buffer_slots, self.in_cycles, self.checks = {}, [], [], {}
 
 
 def written_error(path: str) -> FzeroError:
@@ -56,6 +59,7 @@ class ParamView(Tensor):
 
     path: str
     bindings: Bindings | None = None
+    carried: tuple[Carried, ...] = ()  # set if the caller's tensor has attributes or a subclass
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
     @staticmethod

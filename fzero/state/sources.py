@@ -1,6 +1,7 @@
 """Where a new state's values come from: a file, an initialiser, or else rank 0's tensors."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,6 +14,7 @@ from fzero.errors import FzeroError
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
 from fzero.state.store import Store
+from fzero.state.traits import check_traits
 from fzero.state.weights import Weights
 from fzero.storage.device import HOST, seeded
 from fzero.storage.slab import CHUNK
@@ -30,9 +32,11 @@ class Sources:
     weights: Weights | None
     initializer: Initializer | None
     stored: dict[str, str] = field(default_factory=dict)  # the names in `weights`, by path
+    _replaced: list[str] = field(default_factory=list)  # leaves that did not get their constructor's values
 
     def check(self, leaves: tuple[Leaf, ...], strict: bool) -> None:
         """Finds the leaves in `weights`, and makes sure that each of the others has a source too."""
+        check_traits(leaves, self.tensors)
         if self.weights:
             self.stored = self.weights.match(leaves)
             missing = [leaf.path for leaf in leaves if leaf.persistent and leaf.path not in self.stored]
@@ -69,6 +73,14 @@ class Sources:
                 stop = min(start + CHUNK, part.stop)
                 store.master(unit).put(range(start, stop), read(start - segment.start, stop - segment.start))
         store.cast_weights([unit])
+        if self._replaced and unit is store.plan.units[-1]:
+            more = f" and {len(self._replaced) - 8} more" if len(self._replaced) > 8 else ""
+            warnings.warn(
+                f"fzero: an __init__ seems to initialise {self._replaced[:8]}{more}, but on the meta device "
+                "its values are lost, and the layers' defaults are used; move that code to a "
+                "reset_parameters method of the same module, or pass initializer=",
+                stacklevel=3,
+            )
 
     def _reader(self, leaf: Leaf, given: dict[str, Tensor]) -> Callable[[int, int], Tensor]:
         if self.weights and leaf.path in self.stored:
@@ -86,7 +98,7 @@ class Sources:
                 made = self.initializer(leaf.path, tensor) if self.initializer else None
                 tensor = made if isinstance(made, Tensor) else tensor
                 if leaf.origin.initialize and tensor is blanked and _is_blank(tensor, blank):
-                    tensor = leaf.origin.initialize(tensor)
+                    tensor = self._initialize(leaf, leaf.origin.initialize, tensor)
         except Exception as error:
             error.add_note(f"fzero: this was in making {leaf.path!r}; other leaves were on the meta device")
             raise
@@ -96,6 +108,16 @@ class Sources:
                 f"{leaf.path!r} is on the meta device, and nothing has filled it; set it in an initializer=, "
                 "or in a reset_parameters method of its module"
             )
+        return tensor
+
+    def _initialize(self, leaf: Leaf, initialize: Callable[[Tensor], Tensor], blank: Tensor) -> Tensor:
+        """Runs the module's initialisers, and notes the leaf if construction did more than they do."""
+        before = times_written(blank)
+        tensor = initialize(blank)
+        if leaf.origin.meta_writes > times_written(blank) - before:
+            self._replaced.insert(0, leaf.path)  # this sign is the surer one, so it is named first
+        elif leaf.origin.set_in_constructor:
+            self._replaced.append(leaf.path)
         return tensor
 
 
