@@ -154,8 +154,5 @@ def test_a_modules_other_tables_have_their_names():
         _torch.own_modules(model) is vars(model)[_torch.MODULES] and len(_torch.state_dict_hooks(model)) == 1
     )
     assert _torch.own_buffers(model) is vars(model)[_torch.BUFFERS]
-    assert _torch.IDLE_TABLES < vars(model[0]).keys() - {
-        "_forward_hooks",
-        "_forward_pre_hooks",
-        "_backward_hooks",
-    }
+    assert _torch.IDLE_TABLES.issubset(vars(model[0]))
+    assert _torch.IDLE_TABLES.isdisjoint(["_forward_hooks", "_forward_pre_hooks", "_backward_hooks"])

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fzero.errors import FzeroError
 from fzero.layout.carried import Carried
+from fzero.layout.overlaps import overlaps
 
 Kind = Literal["trained", "frozen", "buffer"]
 
@@ -114,15 +115,11 @@ class Leaf:
     aliases: tuple[str, ...] = ()  # the other paths of a tied tensor
     persistent: bool = True
     origin: Origin = field(default=Origin(), compare=False)
+    overlaps: tuple[str, ...] = field(default=(), compare=False)  # the leaves that shared memory with it
 
     @property
     def numel(self) -> int:
         return math.prod(self.shape)
-
-    @property
-    def overlaps(self) -> tuple[str, ...]:
-        """The paths of the leaves with which it shared memory in its module."""
-        return _as_paths(self.path, self.origin, self.origin.overlaps)
 
     def matches(self, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in (self.path, *self.aliases))
@@ -198,7 +195,17 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
     if not leaves:
         raise FzeroError("params holds no tensors; pass a pytree of them, such as fz.from_module(model)[0]")
     treespec = flatten(treespec.traverse([0] * len(values), _with_plain_keys))[2]
-    return Tree(tuple(leaves.values()), treespec, tuple(positions)), tensors
+    return Tree(_with_overlaps(leaves.values(), tensors), treespec, tuple(positions)), tensors
+
+
+def _with_overlaps(leaves: Iterable[Leaf], tensors: Mapping[str, Tensor]) -> tuple[Leaf, ...]:
+    """Memory that was shared in a module counts too, as the caller may have cloned the params since."""
+    found, marked = overlaps(tensors), []
+    for leaf in leaves:
+        paths = (*found.get(leaf.path, ()), *_as_paths(leaf.path, leaf.origin, leaf.origin.overlaps))
+        others = tuple(path for path in paths if path in tensors and path != leaf.path)
+        marked.append(replace(leaf, overlaps=others) if others else leaf)
+    return tuple(marked)
 
 
 def _with_plain_keys(node: Any) -> Any:

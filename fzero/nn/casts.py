@@ -44,8 +44,11 @@ class LayerCasts:
                 layer.register_forward_pre_hook(_widen)
                 layer.register_forward_hook(partial(_narrow, dtype))
         if self._dtypes - {dtype}:
-            for each in self._strict:
-                add_input_hook(copies[id(each)], _match_weights)
+            for layer in (copies[id(each)] for each in self._strict):
+                weight = own_parameters(layer).get("weight")
+                weight = next(layer.parameters(), None) if weight is None else weight
+                if weight is not None and weight.dtype == dtype:
+                    add_input_hook(layer, _MATCHERS[dtype])
 
 
 def is_mixed(layer: nn.Module) -> bool:
@@ -71,24 +74,24 @@ def _narrow(dtype: torch.dtype, layer: nn.Module, args: Any, output: Any) -> Any
     return cast(output, dtype)
 
 
-def _match_weights(layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+def _match_weights(dtype: torch.dtype, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
     """Rounds as late as possible: sums with an fp32 buffer stay exact until a 16-bit weight meets them."""
-    weight = own_parameters(layer).get("weight")
-    weight = next(layer.parameters(), None) if weight is None else weight
-    if weight is None or weight.dtype.itemsize != 2:
+    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == dtype:
         return None
-    if len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].dtype == weight.dtype:
-        return None
-    if torch.is_autocast_enabled(weight.device.type):
-        return None
-    operands = [_operand(x, weight.dtype) for x in args[:_MOST_OPERANDS]]
-    named = {name: _operand(x, weight.dtype) if name in _OPERANDS else x for name, x in kwargs.items()}
+    operands = [_operand(x, dtype) for x in args[:_MOST_OPERANDS]]
+    named = {name: _operand(x, dtype) if name in _OPERANDS else x for name, x in kwargs.items()}
     return (*operands, *args[_MOST_OPERANDS:]), named
+
+
+# Made once, or a compiled model would see a new hook in each step.
+_MATCHERS = {dtype: partial(_match_weights, dtype) for dtype in (torch.bfloat16, torch.float16)}
 
 
 def _operand(value: Any, dtype: torch.dtype) -> Any:
     """Like `cast`, in a form that torch.compile can trace. An LSTM's state is a tuple."""
     if type(value) is tuple:
         return tuple(_operand(each, dtype) for each in value)
-    floats = isinstance(value, PackedSequence) or (isinstance(value, Tensor) and value.is_floating_point())
-    return value.to(dtype) if floats else value
+    data = value.data if isinstance(value, PackedSequence) else value
+    floats = isinstance(data, Tensor) and data.is_floating_point()
+    # The caller's own autocast may want the layer to run in fp32.
+    return value.to(dtype) if floats and not torch.is_autocast_enabled(data.device.type) else value

@@ -1,10 +1,12 @@
 """Warns of changes to a module after `from_module`, which `apply` does not follow."""
 
+import dis
+import inspect
 import warnings
 import weakref
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,6 +17,8 @@ from fzero._torch import BUFFERS, IDLE_TABLES, MODULES, PARAMETERS, own_paramete
 _PER_CALL, _ALLOWANCE = 8, 2048
 _PLAIN = (bool, int, float, str, type(None))
 _CONTAINERS = (dict, list, set, tuple)
+# A model of transformers adds these hooks to itself when it needs them, and so does each bound copy.
+_SELF_INSTALLED = "transformers.utils.output_capturing"
 
 
 class _TensorMark(NamedTuple):
@@ -43,9 +47,6 @@ class Watch:
         self._pinned = {path for path, each in module.named_modules() if module.training > each.training}
         for each in module.modules():
             _snapshots[each] = _Snapshot(_fingerprint(each), _settings(each))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Watch, (nn.Module(),)  # a copy of `apply` has no module to watch
 
     def check(self) -> None:
         count = min(len(self._modules), self._credit + _PER_CALL)
@@ -101,7 +102,8 @@ def _mark(value: object, nested: bool = False) -> object:
         # One that has a history is made anew by each forward, as the weight under weight_norm is.
         return _TensorMark(id(value), None if value.grad_fn else (value.device, value.dtype), trains)
     if isinstance(value, _CONTAINERS) and not nested:
-        return [_mark(each, nested=True) for each in (value.values() if isinstance(value, dict) else value)]
+        items = value.values() if isinstance(value, dict) else value
+        return [_mark(x, nested=True) for x in items if getattr(x, "__module__", None) != _SELF_INSTALLED]
     return repr(value) if type(value) in _PLAIN else id(value)
 
 
@@ -114,8 +116,16 @@ def _difference(module: nn.Module, name: str, old: dict[str, object], new: dict[
         # `module.to(...)` replaces tensors too, but the state decides on devices and dtypes.
         replaced = before.identity != after.identity and before.form and before.form == after.form
         return [name] if replaced else []
+    if before == after:
+        return []
     if name not in old and name in vars(module):
         # A new attribute matters if it hides one of the class, or if the forward asks for it with getattr.
-        asked = getattr(getattr(module.forward, "__code__", None), "co_consts", ())
-        return [name] if hasattr(type(module), name) or name in asked else []
-    return [name] if before != after else []
+        return [name] if hasattr(type(module), name) or _forward_has(module, "LOAD_CONST", name) else []
+    # What the forward itself sets is a cache, which changed because the caller ran the original.
+    return [] if _forward_has(module, "STORE_ATTR", name) else [name]
+
+
+def _forward_has(module: nn.Module, operation: str, name: str) -> bool:
+    forward = inspect.unwrap(type(module).forward)
+    steps = dis.get_instructions(forward) if inspect.isfunction(forward) else ()
+    return any(step.opname == operation and step.argval == name for step in steps)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fzero._torch import shares_memory, times_written
 from fzero.comm.agenda import Agenda
 from fzero.errors import FzeroError
+from fzero.layout.carried import Carried
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
 from fzero.params.buffers import Buffers
@@ -40,12 +41,11 @@ class StateView:
         return self.store.plan.tree.build(self._by_path)
 
     def _copy_traits(self) -> None:
-        for leaf in self.store.plan.tree.leaves:
-            for carried in leaf.origin.carried:
-                if carried.attributes or carried.subclass:
-                    copy_traits([carried], tensor := self._by_path[leaf.path])
-                    if isinstance(tensor, Lazy):
-                        tensor.carried = leaf.origin.carried
+        for path, carried in self.store.derived(_carried):
+            if carried.attributes or carried.subclass:
+                copy_traits([carried], tensor := self._by_path[path])
+                if isinstance(tensor, Lazy):
+                    tensor.carried += (carried,)
 
     def _view(self, unit: Unit) -> Sequence[Tensor]:
         if unit.policy.kind == "buffer":
@@ -90,6 +90,10 @@ class StateView:
             view.__class__ = Expired  # type: ignore[assignment]
         self.bindings.close()
         self.gatherer.close()
+
+
+def _carried(store: Store) -> list[tuple[str, Carried]]:
+    return [(leaf.path, carried) for leaf in store.plan.tree.leaves for carried in leaf.origin.carried]
 
 
 def _overlapping_buffers(store: Store) -> list[Leaf]:

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from fzero._torch import has_own_operators
 from fzero.errors import FzeroError
-from fzero.layout.overlaps import overlaps
 from fzero.layout.tree import Leaf
 
 VIEW_ATTRIBUTES = (
@@ -24,7 +23,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def check_traits(leaves: Sequence[Leaf], tensors: Mapping[str, Tensor]) -> None:
     for leaf in leaves:
         _check_carried(leaf)
-    _check_shared_memory(leaves, tensors)
+    _check_shared_memory(leaves)
     if reordered := [path for path, tensor in tensors.items() if _is_channels_last(tensor)]:
         _warn(
             f"the state holds channels_last weights such as {reordered[0]!r} in contiguous order, with the "
@@ -43,20 +42,19 @@ def _check_carried(leaf: Leaf) -> None:
             _warn(f"the loss does not see the attribute {taken[0]!r} of {leaf.path!r}; give it another name")
 
 
-def _check_shared_memory(leaves: Sequence[Leaf], tensors: Mapping[str, Tensor]) -> None:
+def _check_shared_memory(leaves: Sequence[Leaf]) -> None:
     """A state gives each leaf its own memory, so the update of one no longer reaches the other."""
-    kinds, found, followers = {leaf.path: leaf.kind for leaf in leaves}, overlaps(tensors), []
+    kinds, followers = {leaf.path: leaf.kind for leaf in leaves}, []
     for leaf in leaves:
         if leaf.kind != "trained":
             continue
-        for other in (*found.get(leaf.path, ()), *leaf.overlaps):
-            if kinds.get(other) == "trained":
+        for other in leaf.overlaps:
+            if kinds[other] == "trained":
                 raise FzeroError(
                     f"{leaf.path!r} and {other!r} are different tensors that share memory; to tie them, use "
                     "one tensor for both, as in b.weight = a.weight, and to part them, clone one"
                 )
-            if other in kinds:
-                followers.append((other, leaf.path))
+            followers.append((other, leaf.path))
     if followers:
         follower, trained = followers[0]
         _warn(

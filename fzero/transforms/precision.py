@@ -107,8 +107,8 @@ def mixed_precision(
     `keep_fp32` stay fp32, and buffers keep their dtype. With `autocast` the weights stay as the masters are,
     and the loss runs under `torch.autocast`.
 
-    A module's `apply` casts its float inputs to `dtype`. The batch itself is left alone, so that targets
-    keep their precision, unless `cast_batch` is set.
+    A module's `apply` casts its float inputs to `dtype`, unless `from_module` got `cast_inputs=False`. The
+    batch itself is left alone, so that targets keep their precision, unless `cast_batch` is set.
 
     >>> tx = fz.chain(fz.mixed_precision(torch.bfloat16, keep_fp32="norm"), fz.adam(1e-3))
     >>> state = fz.init(tx, {"w": torch.ones(2), "norm": torch.ones(2)})

@@ -86,6 +86,22 @@ def test_lora_trains_its_adapters_alone(ranks):
     ranks(2, check_lora)
 
 
+def check_later_changes():
+    model = with_lora(build("llama"))
+    params, apply = fz.from_module(model)
+    tx = chain(3, fz.mixed_precision(torch.bfloat16), fz.sgd(0.1))
+    step = fz.make_step(tx, lambda p, n: text_loss(lambda **inputs: apply(p, **inputs), n, fz.rank()))
+    model(ref.tokens(0), output_hidden_states=True)  # the hooks that this adds must give no warning
+    state, _ = step(fz.init(tx, params, device="cpu"), 0)
+    model.gradient_checkpointing_enable()
+    with pytest.warns(UserWarning, match="gradient_checkpointing.* after from_module"):
+        step(state, 1)
+
+
+def test_a_later_change_is_named_but_running_the_original_is_not(ranks):
+    ranks(2, check_later_changes)
+
+
 def check_generate(name):
     model = build(name, initializer_range=0.5).eval()
     params, apply = fz.from_module(model)

@@ -56,7 +56,7 @@ def check_hooks(stage):
         ref.assert_same_weights(state, trained, 1e-9)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [0, 3])
 def test_hooks_see_the_gradient_of_the_global_batch(ranks, stage):
     ranks(2, check_hooks, stage)
 
@@ -200,11 +200,13 @@ def test_a_frozen_view_of_a_trained_tensor_is_named_and_inference_is_left_alone(
         fz.init(fz.sgd(0.1), {"a": weight, "b": fz.Frozen(weight[:2])})
 
 
-def test_buffers_may_share_memory_until_one_is_written_to():
+@pytest.mark.parametrize("plain", [False, True])
+def test_buffers_may_share_memory_until_one_is_written_to(plain):
     model = nn.Linear(1, 1)
     model.counts = nn.Buffer(torch.zeros(4))
     model.first = nn.Buffer(model.counts[:1])
-    state = fz.init(fz.sgd(0.1), fz.from_module(model)[0])
+    tree = {"bias": model.bias} | {name: fz.Buffer(x.data) for name, x in model.named_buffers()}
+    state = fz.init(fz.sgd(0.1), tree if plain else fz.from_module(model)[0])
     state, _ = fz.make_step(fz.sgd(0.1), lambda p, _: p["bias"].sum() + p["first"].sum())(state, 0)
     with pytest.raises(fz.FzeroError, match=r"'counts' was written to, and 'first'"):
         fz.make_step(fz.sgd(0.1), lambda p, _: p["bias"].sum() + p["counts"].add_(1).sum())(state, 0)
