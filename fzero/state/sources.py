@@ -92,7 +92,8 @@ class Sources:
         # The tensor starts as a value that no initialiser gives, so that what it leaves out shows.
         floats = leaf.dtype.is_floating_point or leaf.dtype.is_complex
         blank = math.nan if floats else None if leaf.dtype == torch.bool else torch.iinfo(leaf.dtype).max
-        blanked = tensor = torch.full(leaf.shape, blank or 0, dtype=leaf.dtype, device=HOST)
+        with torch.inference_mode(False):  # or the tensor would not count its writes
+            blanked = tensor = torch.full(leaf.shape, blank or 0, dtype=leaf.dtype, device=HOST)
         try:
             with seeded(HOST, (self.seed, leaf.path)), HOST:
                 made = self.initializer(leaf.path, tensor) if self.initializer else None

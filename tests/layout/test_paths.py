@@ -55,3 +55,10 @@ def test_views_overlap_exactly_if_a_write_to_one_reaches_the_other(device):
         real[a].fill_(1.1)
         expected = {"a": ["b"], "b": ["a"]} if real[b].any() else {}
         assert overlaps({"a": given[a], "b": given[b]}) == expected, (a, b)
+
+
+@pytest.mark.parametrize("path", [".a", "a.", "a..b"])
+def test_a_path_with_an_empty_step_trains_at_stage_3(path):
+    tx = fz.chain(fz.sgd(1.0), fz.shard_optimizer(fz.zero(3), replicate_below=0))
+    state, _ = fz.make_step(tx, lambda p, _: p[path].sum())(fz.init(tx, {path: T}), 0)
+    assert fz.full_params(state)[path].tolist() == [0, 0]

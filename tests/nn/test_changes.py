@@ -223,3 +223,8 @@ def test_the_fixes_for_a_lost_initialisation_work_and_plain_models_give_no_warni
     assert not start(ThroughData, initializer=lambda path, tensor: tensor.zero_())["head.weight"].any()
     assert start(lambda: ref.LM(tied=True))["embed.weight"].any()
     assert start(lambda: nn.Transformer(4, 2, 2, 2, 4, batch_first=True))["encoder.norm.weight"].eq(1).all()
+
+
+def test_a_meta_model_starts_under_inference_mode():
+    with torch.inference_mode():
+        assert start(lambda: nn.LayerNorm(2))["weight"].tolist() == [1, 1]
