@@ -61,6 +61,24 @@ def test_hooks_see_the_gradient_of_the_global_batch(ranks, stage):
     ranks(2, check_hooks, stage)
 
 
+def check_hook_layouts(folder):
+    model, disk = ref.mlp(dtype=torch.float64), fz.Disk(folder)
+    trained, expected = train_reference(model, HOOKS["clamp"])
+    HOOKS["clamp"](model[0].weight)
+    batches = [ref.mine(ref.rows(n, dtype=torch.float64)) for n in range(3)]
+    for sharding in (
+        fz.shard_optimizer(fz.zero(3, offload_optimizer=disk, offload_params=disk), **TIGHT),
+        fz.shard_optimizer(fz.zero(3, axis="gpu"), mesh={"node": 2, "gpu": 1}, predivide=2, **TIGHT),
+    ):
+        state, history = ref.train(fz.chain(fz.sgd(0.1, momentum=0.9), sharding), model, ref.mse, batches)
+        ref.assert_same_history(history, expected, 1e-9)
+        ref.assert_same_weights(state, trained, 1e-9)
+
+
+def test_hooks_work_with_offload_and_on_a_mesh(ranks, tmp_path):
+    ranks(2, check_hook_layouts, tmp_path)
+
+
 def check_late_hook(route):
     model, tx = ref.mlp(dtype=torch.float64), chain(3, **TIGHT)
     trained, _ = train_reference(model, HOOKS["clamp"])
