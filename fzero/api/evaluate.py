@@ -14,6 +14,7 @@ from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.loss import LossSums, read_loss
 from fzero.params.context import CallContext, current_call, map_leaves, states_in, stores_in
+from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of, topology_of
 from fzero.storage.device import seeded
@@ -78,7 +79,7 @@ def _evaluate(
             if in_round:
                 rounds = store.topology.eval_rounds if context.lazy else {}
                 stack.enter_context(context.round(rounds, str(gather_once), repeats=True)).microbatch = 0
-            with context.autocast():
+            with context.autocast(), dtype_hint(store.plan):
                 result = fn(context.views[0].params(), *context.args())
             context.check()
             result = map_leaves(copy_out, result)
@@ -113,7 +114,9 @@ def mean_loss(
                 meetings.microbatch += 1
                 part = to_device(part, store.device, precision.batch_dtype)
                 own = optree.tree_map(lambda leaf: leaf, params)  # new containers, as in a step
-                with seeded(store.device, (*key, meetings.microbatch)):  # not the loader: its draws are its own
+                with seeded(
+                    store.device, (*key, meetings.microbatch)
+                ):  # not the loader: its draws are its own
                     sums.add(read_loss(loss_fn(own, part, *args), store.device))
 
     args = arguments_to_device(args, store.device)

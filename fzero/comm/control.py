@@ -17,7 +17,7 @@ from fzero.errors import ErrorReport, FzeroError
 from fzero.storage.device import HOST
 
 T = TypeVar("T")
-_BALLOT = 10  # numbers in a vote. All votes have one size, so that any two can meet
+_BALLOT = 12  # numbers in a vote. All votes have one size, so that any two can meet
 
 
 class Extremes(NamedTuple):

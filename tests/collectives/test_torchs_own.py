@@ -37,7 +37,9 @@ def start(total, precision="fp32"):
 
 
 def check_gradient(own, precision, counts):
-    state, step = start(fz.collectives.psum if own else partial(all_reduce, group=dist.group.WORLD), precision)
+    state, step = start(
+        fz.collectives.psum if own else partial(all_reduce, group=dist.group.WORLD), precision
+    )
     state, metrics = step(state, counts[fz.rank()])
     expected = sum(c for c, count in zip(C, counts, strict=True) if count) * sum(X) / sum(counts)
     tolerance = 1e-6 if precision == "fp32" else 2 * torch.finfo(torch.float16).eps
