@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import reduce
 from itertools import islice
+from types import TracebackType
 from typing import Any
 
 from fzero.comm.control import ControlGroup, Extremes
@@ -118,15 +119,9 @@ class Agenda:
         needed = trace if self.votes["digest"].agreed else merge(self.control.exchange(trace))
         memory[key] = [needed] if repeats else [*recent, needed][-_MEMORY:]
 
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
+    def deferring(self) -> "_Deferring":
         """Holds an error back until the next vote, so that this rank keeps its place in the collectives."""
-        try:
-            yield
-        except Exception as error:
-            self.defer(error)
-            if not self.control.alone:  # its frames hold activations, and serving the others takes memory
-                traceback.clear_frames(error.__traceback__)
+        return _Deferring(self)
 
     def defer(self, error: Exception) -> None:
         if self._deferred is None:
@@ -246,3 +241,19 @@ class Agenda:
                 self._tickets[self._ahead] = self._start(task)
                 self._booked += task.nbytes
             self._ahead += 1
+
+
+@dataclass
+class _Deferring:
+    agenda: Agenda
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: TracebackType | None) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.agenda.defer(error)
+        if not self.agenda.control.alone:  # its frames hold activations, and serving the others takes memory
+            traceback.clear_frames(frames)
+        return True

@@ -136,13 +136,13 @@ class Call:
             token = _current.set(outer)  # any vote on the way there is the outer call's
             outer.meet(call.name)
             _current.reset(token)
-        call.channel, shared.users[channel] = channel, call
         if outer:
             channel.call, call.opened = call.name, True
         else:
             watchdog = shared.watchdogs[channel]
             watchdog.thread, watchdog.baseline = call.thread, foreign_collectives(shared.channels)
             channel.begin(call.name)
+        call.channel, shared.users[channel] = channel, call
         return call
 
     def fail(self, error: BaseException, channel: str | None) -> BaseException:

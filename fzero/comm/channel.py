@@ -59,7 +59,7 @@ class Channel:
 
     def __init__(self, name: str) -> None:
         self.store, self.rank, self.size = dist.PrefixStore(name, board()), job.rank(), job.world_size()
-        self.epoch = self.number = 0  # `number` counts the calls of this epoch
+        self.epoch = self.opened = self.number = 0  # calls that all ranks opened in it; and this call's place
         self.call: str | None = None
         self.fault: Fault | None = None
         self.cause: BaseException | None = None  # what this rank raises for `fault`
@@ -77,7 +77,7 @@ class Channel:
 
     def begin(self, call: str) -> None:
         self.recover()
-        self.call, self.number = call, self.number + 1
+        self.call, self.number = call, self.opened + 1
 
     def skip_old_fault(self) -> bool:
         """Begins the call again in a new epoch, if the fault came from a call that is not this one."""
@@ -152,9 +152,10 @@ class Channel:
             own = Fault(
                 self.call, self.number, self.issued, report or ErrorReport.of(self.rank, error), fatal
             )
-            first = briefly(lambda: self.store.compare_set(f"{self.epoch}/fault", "", json.dumps(own)))
-            fault = _decode(first) if first else own
-            self.cause = error if fault.report.rank == self.rank and not report else fault.error()
+            text = json.dumps(own).encode()
+            first = briefly(lambda: self.store.compare_set(f"{self.epoch}/fault", "", text.decode())) or text
+            fault = _decode(first)
+            self.cause = error if first == text and not report else fault.error()
             self.fault, self.waiting_since = fault, None
         for group in list(self.gloo_groups.values()):
             hang_up(group)
@@ -212,7 +213,7 @@ class Channel:
         while self.gloo_groups:
             dist.destroy_process_group(self.gloo_groups.popitem()[1])
         self._unfinished = {key: each for key, each in self._unfinished.items() if each.outlives_epoch}
-        self.epoch, self.number, self._made, self.fault, self.cause = self.epoch + 1, 0, 0, None, None
+        self.epoch, self.opened, self._made, self.fault, self.cause = self.epoch + 1, 0, 0, None, None
 
 
 def _decode(text: bytes) -> Fault:

@@ -105,7 +105,8 @@ class ControlGroup:
 
     def abort(self, error: BaseException) -> None:
         """For an error after which this rank cannot keep its place in the collectives."""
-        if self.connected and not is_on_all_ranks(error):
+        # The collector closes a generator that an error has left behind, perhaps during a later call.
+        if self.connected and not is_on_all_ranks(error) and not isinstance(error, GeneratorExit):
             self.channel.abort(error)
 
     def foreign_collectives(self) -> dict[dist.ProcessGroup, int]:
@@ -159,7 +160,7 @@ class ControlGroup:
             except Exception:
                 if not self.channel.skip_old_fault():
                     raise
-        call.opened = True
+        call.opened, self.channel.opened = True, self.channel.number
         if not names.agreed:
             error = FzeroError(
                 f"some ranks are in {NAMES[names.low]} while others are in {NAMES[names.high]}; all ranks "

@@ -136,7 +136,7 @@ def check_idle_all_to_all():
         fz.init(tx, {"w": torch.ones(3)}, device="cpu"),
         fz.make_step(tx, lambda p, _: all_to_all(p["w"]).sum()),
     )
-    with pytest.raises(fz.FzeroError, match="is in all_to_all.* rank 2 has finished"):
+    with pytest.raises(fz.FzeroError, match=r"is in all_to_all.* rank 2 has finished"):
         step(state, fz.Microbatches([None] * (fz.rank() < 2)))
     with pytest.raises(fz.FzeroError, match="only inside a loss"):
         psum(torch.ones(()))

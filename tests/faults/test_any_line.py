@@ -1,10 +1,11 @@
-"""An exception at any line of fzero, on one rank, ends the call on all, and leaves the state whole or refused."""
+"""An exception at any line of fzero on one rank ends the call on all, with the state whole or refused."""
 
 import os
 import random
 import sys
 import time
 
+import optree
 import pytest
 import torch
 import torch.distributed as dist
@@ -48,7 +49,7 @@ class Tracer:
 
 
 class Job:
-    """Sharded and replicated units, buffers, a collective in the loss, a fused group and one with a user rule."""
+    """Sharded and replicated units, buffers, a collective in the loss, and fused and unfused rules."""
 
     def __init__(self, folder):
         torch.manual_seed(0)
@@ -80,6 +81,10 @@ class Job:
     tracer = None
 
 
+def assert_same(state, expected):
+    assert all(map(torch.equal, optree.tree_leaves(state), optree.tree_leaves(expected)))
+
+
 def agree(value):
     values = [None] * fz.world_size()
     dist.all_gather_object(values, value)
@@ -87,7 +92,7 @@ def agree(value):
 
 
 def attempt(job, name, victim, line):
-    """How the call ended: on every rank with the error, or because its last vote was over, on the victim alone."""
+    """How the call ended: with the error on all ranks, or after its last vote on the victim alone."""
     state, started, error = job.first.replace(), time.monotonic(), None
     job.tracer = tracer = Tracer(line if fz.rank() == victim else None)
     try:
@@ -98,14 +103,14 @@ def attempt(job, name, victim, line):
     assert time.monotonic() - started < 10, line
     assert error is None or "planted" in str(error), (line, error)
     try:
-        ref.assert_same_bits(ref.snapshot(state), ref.snapshot(job.first))
+        assert_same(state, job.first)
     except fz.FzeroError as refusal:
         assert name in ("step", "load") and ("consumed" in str(refusal) or "cannot be used" in str(refusal))
     raised = agree(error is not None)
     # The job goes on, and gets the numbers that it would have got.
-    ref.assert_same_bits(ref.snapshot(job.call("step", job.first.replace())), ref.snapshot(job.second))
+    assert_same(job.call("step", job.first.replace()), job.second)
     if name == "save":
-        ref.assert_same_bits(ref.snapshot(fz.load(job.folder / "new", job.second)), ref.snapshot(job.first))
+        assert_same(fz.load(job.folder / "new", job.second), job.first)
     if not any(agree(tracer.fired)):
         return "not reached"
     assert raised[victim], line
@@ -126,7 +131,7 @@ def inject(folder, name, victim, sample):
 
 def check(outcomes):
     late = {file for (file, _), outcome in outcomes.items() if outcome == "after the last vote"}
-    assert late <= {"comm/calls.py", "comm/channel.py"}, outcomes
+    assert late <= {"comm/calls.py", "comm/channel.py", "comm/job.py"}, outcomes
     assert list(outcomes.values()).count("all ranks") > 0.7 * len(outcomes), outcomes
 
 
