@@ -164,9 +164,12 @@ class Channel:
         key = f"{self.epoch}/fault"
         return _decode(self.store.get(key)) if self.store.check([key]) else None
 
+    def status(self) -> Status:
+        return Status(self.call, f"{self.epoch}.{self.number}", self.waiting_since is not None)
+
     def missing(self) -> str:
         statuses = briefly(lambda: read_statuses(self.store, self.size))
-        return name_missing(statuses, self.call or "this call", self.rank, self.size)
+        return name_missing(statuses, self.status(), self.rank, self.size)
 
     def pause(self, timeout: float) -> None:
         """Sleeps a little, in a wait that polls. It raises once the wait has taken `timeout` seconds."""

@@ -12,7 +12,6 @@ from fzero.comm import job, transports
 from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
-from fzero.comm.roll_call import Status
 from fzero.errors import ErrorReport, FzeroError
 from fzero.storage.device import HOST
 
@@ -179,7 +178,7 @@ class ControlGroup:
         def count(host: dist.ProcessGroup) -> None:
             work = dist.all_reduce(tally, dist.ReduceOp.MAX, host, async_op=True)
             if timeout is not None:
-                Status(channel.call, waiting=True).post(channel.store, self.rank)
+                channel.status().post(channel.store, self.rank)
                 while not work.is_completed():
                     channel.pause(timeout)
             work.wait()

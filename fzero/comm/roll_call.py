@@ -16,6 +16,7 @@ _MOST_NAMED = 8
 @dataclass(frozen=True)
 class Status:
     call: str | None = None  # the call of fzero that the rank is in
+    position: str = ""  # which call of the job that is, or was last
     waiting: bool = False  # for other ranks
     place: str = ""  # the line of the caller's code that it is at
     foreign: dict[str, int] = field(
@@ -50,24 +51,25 @@ def read_statuses(store: dist.Store, size: int) -> dict[int, Status]:
     }
 
 
-def name_missing(statuses: dict[int, Status] | None, call: str, rank: int, size: int) -> str:
-    """Says which ranks `rank` is waiting for in `call`, as in "rank 2 has not reached step"."""
+def name_missing(statuses: dict[int, Status] | None, own: Status, rank: int, size: int) -> str:
+    """Says which ranks `rank` is waiting for, as in "rank 2 has not reached step"."""
     if statuses is None:
         return "the job's store does not answer; without torchrun, rank 0 holds it"
     lines = []
     for other in range(size):
-        if other != rank and (line := _whereabouts(statuses.get(other), call)):
+        if other != rank and (line := _whereabouts(statuses.get(other), own)):
             lines.append(f"rank {other} {line}")
     more = [f"and {len(lines) - _MOST_NAMED} more"] if len(lines) > _MOST_NAMED else []
     return "; ".join(lines[:_MOST_NAMED] + more) or "all ranks are waiting, so the network may be at fault"
 
 
-def _whereabouts(status: Status | None, call: str) -> str | None:
+def _whereabouts(status: Status | None, own: Status) -> str | None:
+    call = own.call or "this call"
     if status is None:
         return f"has not reached {call}"
     if not status.recent:
         return f"has not reached {call}, or has stopped in it (on {status.host}, and silent)"
     where = f"(on {status.host}, at {status.place})" if status.place else f"(on {status.host})"
-    if status.call == call:
+    if status.call == own.call and status.position == own.position:
         return None if status.waiting else f"is still at work in {call} {where}"
-    return f"has not reached {call}{f', but is in {status.call}' if status.call else ''} {where}"
+    return f"has not reached {call}{f', but is in {status.call}' if status.call not in (None, call) else ''} {where}"

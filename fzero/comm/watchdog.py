@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from fzero._torch import abort_group, collectives_started
 from fzero.comm import job
 from fzero.comm.channel import Channel, hang_up
-from fzero.comm.roll_call import Status, interval, name_missing, read_statuses
+from fzero.comm.roll_call import interval, name_missing, read_statuses
 from fzero.errors import ErrorReport, FzeroError
 
 log = logging.getLogger("fzero")
@@ -67,9 +68,8 @@ class Watchdog:
             del frame  # it holds the caller's tensors
             with suppress(RuntimeError, ValueError):  # the job is ending
                 foreign = {str(group.group_name): count for group, count in self.foreign().items()}
-                Status(channel.call, since is not None, place, foreign, self.deferred).post(
-                    channel.store, channel.rank
-                )
+                status = replace(channel.status(), place=place, foreign=foreign, error=self.deferred)
+                status.post(channel.store, channel.rank)
                 if since is not None and time.monotonic() - since > next_report:
                     self._report(time.monotonic() - since)
                     next_report *= 2
@@ -81,7 +81,7 @@ class Watchdog:
         channel = self._channel
         statuses = read_statuses(channel.store, channel.size)
         if sum(s.waiting and s.recent for rank, s in statuses.items() if rank < channel.rank) < _REPORTERS:
-            missing = name_missing(statuses, channel.call or "this call", channel.rank, channel.size)
+            missing = name_missing(statuses, channel.status(), channel.rank, channel.size)
             log.warning(
                 "fzero: rank %d has waited %.0f s in %s: %s", channel.rank, seconds, channel.call, missing
             )
