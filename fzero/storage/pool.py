@@ -65,7 +65,6 @@ class Pool:
             if nbytes <= len(raw) <= 4 * nbytes:
                 return self._free.pop(index)
         # The new buffer can serve whatever a slightly smaller one served.
-        smaller = [index for index, raw in enumerate(self._free) if nbytes / 4 <= len(raw) < nbytes]
-        if smaller:
+        if smaller := [index for index, raw in enumerate(self._free) if nbytes / 4 <= len(raw) < nbytes]:
             del self._free[smaller[-1]]
         return allocate(nbytes, torch.uint8, self.device)

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import TypeVar
 
 import torch
@@ -22,6 +23,8 @@ CHUNK = 1 << 22  # elements that a copy into a slab holds at once
 
 @dataclass(frozen=True)
 class SlabSpec:
+    """A slab before it has memory."""
+
     span: range  # the elements that it holds, of some larger flat tensor
     dtype: torch.dtype
     memory: Memory
@@ -56,11 +59,9 @@ class Slab:
 
     def view(self, part: range, device: torch.device) -> Tensor | None:
         """The elements themselves, if they lie on `device`."""
-        return (
-            cut(self.tensor, self.span, part)
-            if self.tensor is not None and self.tensor.device == device
-            else None
-        )
+        if self.tensor is None or self.tensor.device != device:
+            return None
+        return cut(self.tensor, self.span, part)
 
     def get(self, part: range) -> Tensor:
         """The elements, as a view where that is possible."""
@@ -82,11 +83,13 @@ class Slab:
 
 
 class RamSlab(Slab):
+    """A slab on the device or in host memory. Copies between the two run beside the compute stream."""
+
     tensor: Tensor
 
     def __init__(self, spec: SlabSpec, device: torch.device) -> None:
         super().__init__(spec)
-        pin = is_accelerator(device) and spec.memory is not None and getattr(spec.memory, "pin", True)
+        pin = is_accelerator(device) and isinstance(spec.memory, Host) and spec.memory.pin
         self.tensor = allocate(len(spec.span), spec.dtype, device if spec.memory is None else HOST, pin=pin)
         self._last: list[torch.Event] = []
 
@@ -100,7 +103,7 @@ class RamSlab(Slab):
         if is_accelerator(dst.device) == is_accelerator(src.device):
             dst.copy_(src)
             return no_wait
-        # Queued kernels may still write the device's tensor, or use its memory from an earlier life.
+        # Queued kernels may still write the device's tensor, or use a freed tensor that had its memory.
         queued = record_event(src.device if dst.is_cpu else dst.device)
         copied = copy_aside(dst, src, queued, *self._last)
         self._last = [copied]
@@ -108,6 +111,8 @@ class RamSlab(Slab):
 
 
 class DiskSlab(Slab):
+    """A slab at `offset` in a swap file. Data to and from an accelerator passes through pinned memory."""
+
     def __init__(self, spec: SlabSpec, file: SwapFile, offset: int) -> None:
         super().__init__(spec)
         self._file, self._offset = file, offset
@@ -163,21 +168,10 @@ def spend_caches(specs: Mapping[Key, SlabSpec]) -> dict[Key, SlabSpec]:
 
 def create(specs: Mapping[Key, SlabSpec], device: torch.device) -> dict[Key, Slab]:
     """Slabs of zeros. Those on one disk share a file, so that a lack of space shows at once and in full."""
-    sizes: dict[Disk, int] = defaultdict(int)
-    offsets = {}
-    for key, spec in specs.items():
-        if isinstance(spec.memory, Disk):
-            offsets[key] = sizes[spec.memory]
-            sizes[spec.memory] += round_up(spec.nbytes, PAGE_BYTES)
-    files = {
-        disk: SwapFile(
-            disk.path, size, block_bytes=disk.block_bytes, queue_depth=disk.queue_depth, threads=disk.threads
-        )
-        for disk, size in sizes.items()
-    }
-    return {
-        key: DiskSlab(spec, files[spec.memory], offsets[key])
-        if isinstance(spec.memory, Disk)
-        else RamSlab(spec, device)
-        for key, spec in specs.items()
-    }
+    on_disk: dict[Key, Slab] = {}
+    for disk in dict.fromkeys(spec.memory for spec in specs.values() if isinstance(spec.memory, Disk)):
+        keys = [key for key, spec in specs.items() if spec.memory == disk]
+        *offsets, size = accumulate((round_up(specs[key].nbytes, PAGE_BYTES) for key in keys), initial=0)
+        file = SwapFile(disk, size)
+        on_disk |= {key: DiskSlab(specs[key], file, at) for key, at in zip(keys, offsets, strict=True)}
+    return {key: on_disk.get(key) or RamSlab(spec, device) for key, spec in specs.items()}

@@ -21,6 +21,9 @@ class Access(NamedTuple):
     writes: bool
 
 
+Jobs = Iterable[tuple[T, range, Mapping[str, Access]]]  # the caller's tag, some elements, and slabs by name
+
+
 @dataclass
 class _Buffer:
     memory: Tensor
@@ -35,9 +38,7 @@ def tile_numel(buffer_bytes: int, bytes_per_element: int) -> int:
     return buffer_bytes // bytes_per_element // PAGE_NUMEL * PAGE_NUMEL
 
 
-def stream(
-    jobs: Iterable[tuple[T, range, Mapping[str, Access]]], memories: Sequence[Tensor]
-) -> Iterator[tuple[T, range, dict[str, Tensor]]]:
+def stream(jobs: Jobs[T], memories: Sequence[Tensor]) -> Iterator[tuple[T, range, dict[str, Tensor]]]:
     """Cuts each job's range into tiles, and yields each tile's tensors on the device of `memories`.
 
     What was to be written goes back when the caller asks for the next tile. Slabs that already lie on that
@@ -45,17 +46,14 @@ def stream(
     """
     buffers = [_Buffer(memory) for memory in memories]
     tiles = (_Tile(*tile, buffer) for tile, buffer in zip(_cut(jobs, len(memories[0])), cycle(buffers)))
-    loading: deque[_Tile[T]] = deque()
     try:
-        while True:
-            # One buffer is left to the tile that is being written.
-            loading.extend(islice(tiles, max(1, len(buffers) - 1) - len(loading)))
-            if not loading:
-                break
+        loading = deque(islice(tiles, max(1, len(buffers) - 1)))  # one buffer is left to the last writes
+        while loading:
             tile = loading.popleft()
             tile.buffer.drain()
             yield tile.job, tile.part, tile.tensors
             tile.write_back()
+            loading.extend(islice(tiles, 1))
         for buffer in buffers:
             buffer.drain()
     finally:
@@ -65,9 +63,7 @@ def stream(
                 wait()
 
 
-def _cut(
-    jobs: Iterable[tuple[T, range, Mapping[str, Access]]], nbytes: int
-) -> Iterator[tuple[T, range, Mapping[str, Access]]]:
+def _cut(jobs: Jobs[T], nbytes: int) -> Jobs[T]:
     for job, span, accesses in jobs:
         size = tile_numel(nbytes, sum(access.slab.dtype.itemsize for access in accesses.values()))
         for start in range(span.start, span.stop, size):
@@ -75,7 +71,7 @@ def _cut(
 
 
 class _Tile(Generic[T]):
-    """Making one starts its reads."""
+    """As much of a job as one buffer holds. Making one starts its reads."""
 
     def __init__(self, job: T, part: range, accesses: Mapping[str, Access], buffer: _Buffer) -> None:
         self.job, self.part, self.buffer, self._accesses = job, part, buffer, accesses

@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from fzero.errors import FzeroError, check_count
+from fzero.errors import FzeroError
+from fzero.layout.spec import Disk
 from fzero.layout.units import round_up
 from fzero.storage import device
 
@@ -31,9 +32,6 @@ def aligned_empty(nbytes: int, pin: bool = False) -> torch.Tensor:
     >>> aligned_empty(100).data_ptr() % PAGE_BYTES
     0
     """
-    nbytes = check_count("aligned_empty", "nbytes", nbytes, low=0)
-    if nbytes == 0:
-        return torch.empty(0, dtype=torch.uint8)
     try:
         pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
     except OSError as error:
@@ -53,10 +51,11 @@ def aligned_empty(nbytes: int, pin: bool = False) -> torch.Tensor:
 
 @dataclass(eq=False)
 class _Request:
+    """One read or write. Threads claim its pieces, each a start and a stop in the file, one at a time."""
+
     write: bool
-    offset: int
     tensor: torch.Tensor | None  # Keeps the memory alive until the last piece has moved.
-    address: int
+    base: int  # The file's byte i pairs with the address `base + i`.
     pages: range
     unclaimed: deque[tuple[int, int]]
     pieces_left: int
@@ -64,45 +63,37 @@ class _Request:
     error: Exception | None = None
     future: Future[None] = field(default_factory=Future)
 
+    def conflicts(self, other: "_Request") -> bool:
+        """Conflicts are by page, because a partial page is read, changed and written back whole."""
+        overlap = other.pages.start < self.pages.stop and self.pages.start < other.pages.stop
+        return overlap and (self.write or other.write)
+
 
 class SwapFile:
-    """`nbytes` of zeros on disk, reserved at once. The file has no name, so it ends with the process.
+    """`nbytes` of zeros on disk, reserved at once. The file has no name, so it ends with this object.
 
     `read` and `write` never block. They take effect in the order of the calls wherever they overlap, and
-    the tensor must be left alone until the future is done. Each of `threads` threads hands the kernel up
-    to `queue_depth` blocks of `block_bytes` at a time. `direct` says whether the page cache is
-    bypassed; if so, data moves without a copy when its address and offset are multiples of `PAGE_BYTES`.
+    the tensor must be left alone until the future is done. `direct` says whether the page cache is bypassed;
+    if so, data moves without a copy when its address and offset are multiples of `PAGE_BYTES`.
 
-    >>> swap, out = SwapFile(".", 1 << 20), torch.empty(3)
+    >>> swap, out = SwapFile(Disk("."), 1 << 20), torch.empty(3)
     >>> _ = swap.write(10, torch.tensor([1.0, 2.0]))
     >>> swap.read(10, out).result()
     >>> out
     tensor([1., 2., 0.])
-    >>> swap.close()
     """
 
-    def __init__(
-        self,
-        directory: str | os.PathLike[str],
-        nbytes: int,
-        *,
-        block_bytes: int = 1 << 20,
-        queue_depth: int = 4,
-        threads: int = 4,
-    ) -> None:
-        self.directory = os.fspath(directory)
-        self.nbytes = check_count("SwapFile", "nbytes", nbytes, low=0)
-        block = round_up(check_count("SwapFile", "block_bytes", block_bytes), PAGE_BYTES)
-        self._call_size = min(block * check_count("SwapFile", "queue_depth", queue_depth), _LARGEST_CALL)
-        self._pool = ThreadPoolExecutor(check_count("SwapFile", "threads", threads), "fzero-swap")
-        self._fd = _reserve(self.directory, self.nbytes)
-        self._close_file = weakref.finalize(self, os.close, self._fd)
+    def __init__(self, disk: Disk, nbytes: int) -> None:
+        self.nbytes, self._name = nbytes, f"swap file in {disk.path}"
+        self._call_size = min(round_up(disk.block_bytes, PAGE_BYTES) * disk.queue_depth, _LARGEST_CALL)
+        self._pool = ThreadPoolExecutor(disk.threads, "fzero-swap")
+        self._fd = _reserve(disk.path, nbytes)
+        weakref.finalize(self, os.close, self._fd)
         self.direct = _bypass_cache(self._fd)
         self._lock = threading.Lock()
         self._pending: set[_Request] = set()
         self._local = threading.local()
         self._failed_write: Exception | None = None
-        self._closed = False
 
     def read(self, offset: int, out: torch.Tensor) -> Future[None]:
         """Fills `out` from the bytes at `offset`."""
@@ -112,57 +103,33 @@ class SwapFile:
         """Stores `src` at `offset`. If that fails, so does every later request: the contents are unknown."""
         return self._submit(True, offset, src)
 
-    def close(self) -> None:
-        """Waits for the requests under way and gives the space back."""
-        with self._lock:
-            self._closed = True
-        self._pool.shutdown()
-        self._close_file()
-
-    def _submit(self, write: bool, offset: int, tensor: torch.Tensor) -> Future[None]:
-        owner = f"swap file in {self.directory}"
-        start = check_count(owner, "offset", offset, low=0)
-        address = _address(owner, tensor)
+    def _submit(self, write: bool, start: int, tensor: torch.Tensor) -> Future[None]:
+        if not _is_plain(tensor):
+            raise FzeroError(f"{self._name}: a tensor of shape {tuple(tensor.shape)} is not one run of RAM")
         stop = start + tensor.nbytes
-        if stop > self.nbytes:
-            raise FzeroError(f"{owner}: bytes {start:,} to {stop:,} go past its size, {self.nbytes:,}")
+        if start < 0 or stop > self.nbytes:
+            raise FzeroError(f"{self._name}: bytes {start:,} to {stop:,} lie outside its {self.nbytes:,}")
         # Partial pages at the ends are pieces of their own, so that the rest needs no copy.
-        cuts = {
-            start,
-            *range(round_up(start, PAGE_BYTES), stop, self._call_size),
-            max(start, stop - stop % PAGE_BYTES),
-            stop,
-        }
-        pieces = list(itertools.pairwise(sorted(cuts))) or [(start, stop)]
+        head, tail = round_up(start, PAGE_BYTES), max(start, stop - stop % PAGE_BYTES)
+        cuts = sorted({start, *range(head, stop, self._call_size), tail, stop})
+        pieces = deque(itertools.pairwise(cuts)) or deque([(start, stop)])
         pages = range(start // PAGE_BYTES, round_up(stop, PAGE_BYTES) // PAGE_BYTES)
-        request = _Request(write, start, tensor, address, pages, deque(pieces), len(pieces))
+        request = _Request(write, tensor, tensor.data_ptr() - start, pages, pieces, len(pieces))
         request.future.set_running_or_notify_cancel()  # Others will wait for it, so it cannot be cancelled.
         try:
-            self._enqueue(request)
+            with self._lock:
+                request.after = [other.future for other in self._pending if request.conflicts(other)]
+                self._pending.add(request)
+                # The pool is first in, first out, so what a piece waits for has started: no deadlock.
+                for _ in range(request.pieces_left):
+                    self._pool.submit(self._run, request)
         except BaseException as error:
             # Later requests would wait for this one for ever, so it is finished here.
             while request in self._pending and request.unclaimed:
                 self._run(request)
-            if self._closed or not isinstance(error, RuntimeError):  # The pool refuses work at exit.
+            if not isinstance(error, RuntimeError):  # The pool refuses work at exit.
                 raise
         return request.future
-
-    def _enqueue(self, request: _Request) -> None:
-        with self._lock:
-            if self._closed:
-                raise FzeroError(f"swap file in {self.directory} is closed")
-            # Conflicts are by page, because a partial page is read, changed and written back whole.
-            request.after = [
-                other.future
-                for other in self._pending
-                if (request.write or other.write)
-                and other.pages.start < request.pages.stop
-                and request.pages.start < other.pages.stop
-            ]
-            self._pending.add(request)
-            # The pool is first in, first out, so what a piece waits for has started: no deadlock.
-            for _ in range(request.pieces_left):
-                self._pool.submit(self._run, request)
 
     def _run(self, request: _Request) -> None:
         try:
@@ -174,7 +141,7 @@ class SwapFile:
             if self._failed_write is not None:
                 raise FzeroError(f"{self._failed_write}; the file cannot be used after that")
             if start < stop:
-                self._move(request.write, request.address + start - request.offset, start, stop)
+                self._move(request.write, request.base + start, start, stop)
         except Exception as error:
             with self._lock:
                 request.error = request.error or error
@@ -210,7 +177,7 @@ class SwapFile:
     def _call(self, write: bool, address: int, start: int, stop: int) -> None:
         # Not `tensor.numpy()`, which would leave the caller's storage unable to resize.
         memory = (ctypes.c_char * (stop - start)).from_address(address)
-        what = f"swap file in {self.directory}: {'write' if write else 'read'} of {len(memory):,} bytes"
+        what = f"{self._name}: {'write' if write else 'read'} of {len(memory):,} bytes"
         try:
             moved = os.pwrite(self._fd, memory, start) if write else os.preadv(self._fd, [memory], start)
         except OSError as error:
@@ -219,19 +186,13 @@ class SwapFile:
             raise FzeroError(f"{what} at offset {start:,} stopped after {moved:,}; check the disk")
 
 
-def _address(owner: str, tensor: torch.Tensor) -> int:
-    if not isinstance(tensor, torch.Tensor):
-        raise FzeroError(f"{owner}: expected a tensor, not {type(tensor).__name__}")
-    plain = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
-    if not (plain and tensor.is_contiguous() and tensor.untyped_storage().nbytes() >= tensor.nbytes):
-        raise FzeroError(
-            f"{owner}: the tensor of shape {tuple(tensor.shape)} on {tensor.device} is not one run of host "
-            "memory; pass a contiguous CPU tensor"
-        )
-    return tensor.data_ptr()
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are just the host bytes at its address."""
+    dense = tensor.is_cpu and tensor.layout == torch.strided and not (tensor.is_conj() or tensor.is_neg())
+    return dense and tensor.is_contiguous() and tensor.untyped_storage().nbytes() >= tensor.nbytes
 
 
-def _reserve(directory: str, nbytes: int) -> int:
+def _reserve(directory: str | os.PathLike[str], nbytes: int) -> int:
     """Opens a nameless file of whole pages, with its space allocated."""
     size = round_up(max(nbytes, 1), PAGE_BYTES)
     try:
@@ -241,9 +202,8 @@ def _reserve(directory: str, nbytes: int) -> int:
                 raise OSError(errno.ENOSPC, f"only {free:,} bytes are free")
             file.truncate(size)
             try:
-                os.posix_fallocate(file.fileno(), 0, size)
-            except AttributeError:  # macOS
-                pass
+                if hasattr(os, "posix_fallocate"):  # macOS lacks it.
+                    os.posix_fallocate(file.fileno(), 0, size)
             except OSError as error:
                 if error.errno not in (errno.EOPNOTSUPP, errno.EINVAL):  # Some file systems cannot reserve.
                     raise

@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from fzero.errors import FzeroError
+from fzero.layout.spec import Disk
 from fzero.storage.swap import PAGE_BYTES, SwapFile, aligned_empty
 
 
@@ -23,22 +24,20 @@ from fzero.storage.swap import PAGE_BYTES, SwapFile, aligned_empty
 def make(request, tmp_path, monkeypatch):
     if request.param == "buffered":
         monkeypatch.delattr(os, "O_DIRECT", raising=False)
-    files = []
 
     def make(nbytes, **options):
-        files.append(SwapFile(tmp_path, nbytes, **{"block_bytes": PAGE_BYTES, "queue_depth": 2, **options}))
-        if request.param == "direct" and not files[-1].direct:
+        file = SwapFile(Disk(tmp_path, block_bytes=PAGE_BYTES, queue_depth=2, **options), nbytes)
+        if request.param == "direct" and not file.direct:
             pytest.skip("this file system has no direct I/O")
-        assert files[-1].direct == (request.param == "direct")
-        return files[-1]
+        assert file.direct == (request.param == "direct")
+        return file
 
-    yield make
-    for file in files:
-        file.close()
+    return make
 
 
 def noise(nbytes, seed=0, shift=0):
-    return aligned_empty(nbytes + shift)[shift:].random_(1, 256, generator=torch.manual_seed(seed))
+    memory = aligned_empty(nbytes + shift + 1)[shift:-1]
+    return memory.random_(1, 256, generator=torch.manual_seed(seed))
 
 
 def contents(swap):
@@ -173,7 +172,7 @@ def test_a_failed_request_ends_only_when_no_piece_still_uses_the_tensor(make, mo
 def test_a_file_system_that_refuses_direct_transfers_is_used_buffered(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(os, "pwrite", fail_with(errno.EINVAL))
-        swap = SwapFile(tmp_path, 100)
+        swap = SwapFile(Disk(tmp_path), 100)
     swap.write(0, noise(100, shift=1))
     assert not swap.direct and torch.equal(contents(swap), noise(100))
 
@@ -190,7 +189,7 @@ def test_two_files_share_a_directory(make, tmp_path):
 def test_sigkill_leaves_nothing(tmp_path):
     if (pid := os.fork()) == 0:
         try:
-            _open = SwapFile(tmp_path, 1 << 20)
+            _open = SwapFile(Disk(tmp_path), 1 << 20)
             os.kill(os.getpid(), signal.SIGKILL)
         finally:
             os._exit(1)
@@ -199,7 +198,7 @@ def test_sigkill_leaves_nothing(tmp_path):
 
 
 def test_space_is_reserved_at_once_and_freed_with_the_object(tmp_path):
-    swap = SwapFile(tmp_path, 1 << 20)
+    swap = SwapFile(Disk(tmp_path), 1 << 20)
     fd = swap._fd
     if hasattr(os, "posix_fallocate"):
         assert os.fstat(fd).st_blocks * 512 >= 1 << 20
@@ -212,7 +211,7 @@ def test_space_is_reserved_at_once_and_freed_with_the_object(tmp_path):
 def test_an_unusable_directory_is_reported_with_the_bytes_needed(tmp_path, monkeypatch):
     def refused(directory, nbytes, why):
         with pytest.raises(FzeroError, match=f"{nbytes:,} bytes .* {re.escape(str(directory))}: .*{why}"):
-            SwapFile(directory, nbytes)
+            SwapFile(Disk(directory), nbytes)
 
     (tmp_path / "file").touch()
     refused(tmp_path / "missing", 12345, "No such file")
@@ -228,29 +227,18 @@ def test_bad_requests_are_refused_before_anything_moves(make):
     swap, freed = make(100), torch.ones(4)
     freed.untyped_storage().resize_(0)
     for offset, tensor, why in [
-        (-1, noise(1), "offset"),
-        (99, noise(2), "past its size"),
-        (0, noise(10)[::2], "contiguous"),
-        (0, torch.empty(2, device="meta"), "CPU"),
-        (0, freed, "host memory"),
-        (0, b"ab", "tensor"),
+        (-1, noise(1), "outside"),
+        (99, noise(2), "outside"),
+        (0, noise(10)[::2], "one run of RAM"),
+        (0, torch.empty(2, device="meta"), "one run of RAM"),
+        (0, freed, "one run of RAM"),
     ]:
         with pytest.raises(FzeroError, match=why):
             swap.write(offset, tensor)
     assert not contents(swap).any()
 
 
-def test_close_finishes_the_requests_under_way_and_refuses_more(make):
-    swap, out = make(64 * PAGE_BYTES), noise(64 * PAGE_BYTES, 1)
-    swap.write(0, noise(64 * PAGE_BYTES))
-    swap.read(0, out)
-    swap.close()
-    assert torch.equal(out, noise(64 * PAGE_BYTES))
-    with pytest.raises(FzeroError, match="closed"):
-        swap.read(0, out)
-
-
-@pytest.mark.parametrize("nbytes", [0, 1, PAGE_BYTES + 1])
+@pytest.mark.parametrize("nbytes", [1, PAGE_BYTES + 1])
 def test_aligned_memory_starts_on_a_page(nbytes):
     buffer = aligned_empty(nbytes, pin=True)
     assert (buffer.data_ptr() % PAGE_BYTES, buffer.shape, buffer.dtype) == (0, (nbytes,), torch.uint8)
@@ -267,7 +255,7 @@ def test_pinned_memory_goes_from_the_device_to_disk(make):
 
 
 def test_an_interrupted_request_does_not_hold_up_later_ones(tmp_path):
-    file = SwapFile(tmp_path, 3 * PAGE_BYTES, block_bytes=PAGE_BYTES, queue_depth=1)
+    file = SwapFile(Disk(tmp_path, block_bytes=PAGE_BYTES, queue_depth=1), 3 * PAGE_BYTES)
     with (
         mock.patch.object(file._pool, "submit", side_effect=[None, KeyboardInterrupt]),
         pytest.raises(KeyboardInterrupt),
@@ -279,7 +267,7 @@ def test_an_interrupted_request_does_not_hold_up_later_ones(tmp_path):
 
 
 def test_requests_are_served_after_the_threads_have_ended_as_at_exit(tmp_path):
-    file = SwapFile(tmp_path, PAGE_BYTES)
+    file = SwapFile(Disk(tmp_path), PAGE_BYTES)
     file._pool.shutdown()
     file.write(4, torch.tensor([3.0])).result(10)
     file.read(0, out := torch.ones(2)).result(10)
