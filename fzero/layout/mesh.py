@@ -21,8 +21,6 @@ class Mesh:
     @staticmethod
     def of(mesh: Any) -> "Mesh":
         """Reads the sizes of named axes, or a torch `DeviceMesh`."""
-        if isinstance(mesh, Mesh):
-            return mesh
         if isinstance(mesh, Mapping) and mesh and all(isinstance(name, str) for name in mesh):
             shape = tuple(check_count("mesh", f"the size of {name!r}", size) for name, size in mesh.items())
             return Mesh(range(math.prod(shape)), shape, tuple(mesh))
@@ -34,10 +32,6 @@ class Mesh:
         grid, names = mesh.mesh, mesh.mesh_dim_names or ()
         return Mesh(tuple(grid.flatten().tolist()), tuple(grid.shape), tuple(names))
 
-    @staticmethod
-    def flat(world_size: int) -> "Mesh":
-        return Mesh(tuple(range(world_size)), (world_size,))
-
     def check(self, world_size: int) -> None:
         if (count := math.prod(self.shape)) != world_size:
             sizes = dict(zip(self.names, self.shape, strict=True)) if self.names else self.shape
@@ -45,10 +39,8 @@ class Mesh:
                 f"the mesh {sizes} holds {count} ranks, but must hold all {world_size} of the job; "
                 f"give sizes that multiply to {world_size}"
             )
-        if sorted(self.ranks) != list(range(world_size)):
-            raise FzeroError(
-                f"the mesh holds the ranks {list(self.ranks)}, but must hold all {world_size} of the job"
-            )
+        if (ranks := sorted(self.ranks)) != list(range(world_size)):
+            raise FzeroError(f"the mesh holds the ranks {ranks}, but must hold all {world_size} of the job")
 
     def rows(self, axis: str | None) -> np.ndarray:
         """A row of ranks holds one whole copy of what is sharded on `axis`; a column holds one shard."""

@@ -24,6 +24,8 @@ from fzero.transforms.sharding import Sharding
 
 
 class SlabKey(NamedTuple):
+    """The name of one slab of a state."""
+
     owner: int | str  # a unit's index, or for the state of a user rule its path
     kind: Literal["weights", "master", "grad", "slot"]
     slot: str = ""  # which optimizer state it is, such as "mu"
@@ -59,7 +61,7 @@ class Plan:
     ) -> None:
         self.recipe, self.rank, self.world_size, self.device_type = recipe, rank, world_size, device_type
         self.precision, self.sharding = recipe.get(Precision), recipe.get(Sharding)
-        self.mesh = self.sharding.mesh or Mesh.flat(world_size)
+        self.mesh = self.sharding.mesh or Mesh(range(world_size), (world_size,))
         self.mesh.check(world_size)
         trains = not all(isinstance(rule, Clip) for rule in recipe.rules)
         leaves = tuple(x if trains or x.kind == "buffer" else replace(x, kind="frozen") for x in tree.leaves)
@@ -69,14 +71,11 @@ class Plan:
                 "the chain has an optimizer, but every leaf is frozen or a buffer; drop one or the other"
             )
         self.tree, numel = replace(tree, leaves=leaves), sum(leaf.numel for leaf in leaves)
-        self.rules, self.groups = lower_rules(recipe.rules if trains else (), trained)
-        self.units = pack(
-            leaves,
-            choose_policies(recipe, leaves, self.groups, self.mesh),
-            named_units(self.sharding.units, leaves),
-            cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel)),
-            cache(partial(self.mesh.position, rank)),
-        )
+        self.rules, self.groups = lower_rules(recipe.rules, trained)
+        policies = choose_policies(recipe, leaves, self.groups, self.mesh)
+        capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
+        position = cache(partial(self.mesh.position, rank))
+        self.units = pack(leaves, policies, named_units(self.sharding.units, leaves), capacity, position)
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}

@@ -48,7 +48,10 @@ class RuleCall:
 def lower_rule_calls(
     rules: Sequence[BoundRule], locations: Locations, widest: torch.dtype
 ) -> dict[BoundRule, list[RuleCall]]:
-    calls = {b: _calls(b.rule, b.paths, locations, widest) for b in rules if isinstance(b.rule, UserRule)}
+    calls = {}
+    for bound in rules:
+        if isinstance(bound.rule, UserRule):
+            calls[bound] = _calls(bound.rule, {path: locations[path] for path in bound.paths}, widest)
     names = Counter((f.path, f.slot) for each in calls.values() for call in each for f in call.fields)
     for (path, slot), count in names.items():
         if count > 1 or slot in ("param", "mu", "nu", "max_nu", "momentum"):
@@ -56,38 +59,33 @@ def lower_rule_calls(
     return calls
 
 
-def _calls(
-    rule: UserRule, paths: tuple[str, ...], locations: Locations, widest: torch.dtype
-) -> list[RuleCall]:
+def _calls(rule: UserRule, leaves: Locations, widest: torch.dtype) -> list[RuleCall]:
     if rule.sees == "tree":
-        return [_call(rule, paths, None, locations, widest)]
-    owners = _balance(paths, locations) if rule.sees == "leaf" else {}
-    return [_call(rule, (path,), owners.get(path), locations, widest) for path in paths]
+        return [_call(rule, leaves, None, widest)]
+    owners = _balance(leaves) if rule.sees == "leaf" else {}
+    return [_call(rule, {path: leaves[path]}, owners.get(path), widest) for path in leaves]
 
 
-def _balance(paths: tuple[str, ...], locations: Locations) -> dict[str, int]:
+def _balance(leaves: Locations) -> dict[str, int]:
     """Gives each divided leaf, largest first, to the shard that has the fewest elements so far."""
     owners: dict[str, int] = {}
     loads: dict[str | None, list[int]] = {}
-    for path in sorted(paths, key=lambda path: -locations[path].segment.leaf.numel):
-        unit, segment = locations[path]
+    for unit, segment in sorted(leaves.values(), key=lambda location: -location.segment.leaf.numel):
         if unit.divided:
             load = loads.setdefault(unit.policy.spec.axis, [0] * unit.shards)
-            owners[path] = load.index(min(load))
-            load[owners[path]] += segment.leaf.numel
+            owners[segment.leaf.path] = shard = load.index(min(load))
+            load[shard] += segment.leaf.numel
     return owners
 
 
-def _call(
-    rule: UserRule, paths: tuple[str, ...], owner: int | None, locations: Locations, widest: torch.dtype
-) -> RuleCall:
-    unit, segment = location = locations[paths[0]]
+def _call(rule: UserRule, leaves: Locations, owner: int | None, widest: torch.dtype) -> RuleCall:
+    unit, segment = location = next(iter(leaves.values()))
     mine = owner in (None, unit.shard)
-    tensors, treespec = flatten_state(rule, _trial_state(rule, paths, locations))
+    tensors, treespec = flatten_state(rule, _trial_state(rule, leaves))
     fields = []
     for key, tensor in tensors.items():
-        default = rule.label if rule.sees == "tree" else paths[0]
-        path = next((str(step) for step in key if step in paths), default)
+        default = rule.label if rule.sees == "tree" else segment.leaf.path
+        path = next((str(step) for step in key if step in leaves), default)
         slot = dotted([rule.label, *(step for step in key if step != path)])
         flat = rule.sees == "shard" and tensor.ndim > 0
         if flat and tensor.shape != (segment.leaf.numel,):
@@ -101,10 +99,10 @@ def _call(
         memory = memory_of(unit.master_placement) if tensor.ndim and rule.sees != "tree" else None
         dtype = widest if tensor.dtype == torch.float64 else tensor.dtype
         fields.append(StateField(key, path, slot, shape, dtype, span, flat, divided, memory))
-    return RuleCall(paths, owner, mine, treespec, tuple(fields))
+    return RuleCall(tuple(leaves), owner, mine, treespec, tuple(fields))
 
 
-def _trial_state(rule: UserRule, paths: tuple[str, ...], locations: Locations) -> object:
+def _trial_state(rule: UserRule, leaves: Locations) -> object:
     """The rule's state for stand-in weights: only its structure, shapes and dtypes matter."""
 
     def ones(location: Location, device: str) -> Tensor:
@@ -113,9 +111,9 @@ def _trial_state(rule: UserRule, paths: tuple[str, ...], locations: Locations) -
 
     with torch.random.fork_rng([]):
         try:
-            return rule.init({path: ones(locations[path], "meta") for path in paths})
+            return rule.init({path: ones(leaves[path], "meta") for path in leaves})
         except (RuntimeError, NotImplementedError, TypeError):  # it reads the values
-            return rule.init({path: ones(locations[path], "cpu") for path in paths})
+            return rule.init({path: ones(leaves[path], "cpu") for path in leaves})
 
 
 def flatten_state(rule: UserRule, state: object) -> tuple[dict[Key, Tensor], optree.PyTreeSpec]:

@@ -39,18 +39,15 @@ class ParamGroup:
 
 def lower_rules(rules: Sequence[Rule], leaves: Sequence[Leaf]) -> tuple[list[BoundRule], list[ParamGroup]]:
     """The rules in the order in which they run, with partitions opened, and the groups that they make."""
-    bound_rules = [bound for bound in _bind(rules, leaves) if bound.paths]
-    routes: dict[str, list[BoundRule]] = {leaf.path: [] for leaf in leaves}
-    for bound in bound_rules:
-        for path in bound.paths:
-            routes[path].append(bound)
+    served = {bound: set(bound.paths) for bound in _bind(rules, leaves) if bound.paths}
     members = defaultdict(list)
-    for path, route in routes.items():
-        members[tuple(route)].append(path)
+    for leaf in leaves:
+        route = tuple(bound for bound, paths in served.items() if leaf.path in paths)
+        members[route].append(leaf.path)
     groups = [ParamGroup(route, tuple(paths)) for route, paths in members.items()]
     for group in groups:
         _check([bound.rule for bound in group.rules], group.paths[0])
-    return bound_rules, groups
+    return list(served), groups
 
 
 def _check(rules: list[Rule], path: str) -> None:
