@@ -101,10 +101,8 @@ class TrainState:
         Name only the leaves that change. Each may be this rank's share or the whole tensor.
         `donate` consumes this state and reuses its memory, unless a frozen leaf changes.
         """
-        if unknown := changes.keys() - {"params", "opt_state", "step", "loss_scale", "extra"}:
-            raise FzeroError(
-                f"replace takes params, opt_state, step, loss_scale and extra, not {sorted(unknown)}"
-            )
+        if unknown := sorted(changes.keys() - {"params", "opt_state", "step", "loss_scale", "extra"}):
+            raise FzeroError(f"replace takes params, opt_state, step, loss_scale and extra, not {unknown}")
         counters: dict[str, float] = {}
         if "step" in changes:
             counters["step"] = check_count("replace", "step", _number(changes["step"]), low=0)
@@ -157,16 +155,15 @@ class TrainState:
     def _copy(self, tensor: LogicalTensor) -> Tensor:
         copy = self._copies.get(tensor)
         copy = tensor.share().view(tensor.local_shape).clone() if copy is None else copy
-        # A loop over `state.params[path]` would copy the whole share at each turn, which is slow on a CPU.
+        # Each `state.params[path]` reads every leaf, so a CPU copies once and then shares until a write.
         return copy_on_write(self._copies.setdefault(tensor, copy)) if copy.is_cpu else copy
 
 
 def store_of(state: TrainState) -> Store:
     """The store behind a usable state. One that `tree_map` made gets its store here."""
     if not isinstance(state, TrainState):
-        raise FzeroError(
-            f"expected the TrainState that fz.init or a step returned, not a {type(state).__name__}"
-        )
+        kind = type(state).__name__
+        raise FzeroError(f"expected the TrainState that fz.init or a step returned, not a {kind}")
     if state._store is None:
         if not state._parts:
             raise FzeroError(_CONSUMED)
@@ -188,7 +185,7 @@ def consume(state: TrainState) -> None:
     state._store, state._parts, state._copies = None, {}, {}
 
 
-def _number(value: Any) -> Any:
+def _number(value: object) -> object:
     return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 

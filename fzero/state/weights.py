@@ -14,6 +14,9 @@ from torch import Tensor
 from fzero.errors import FzeroError
 from fzero.layout.tree import Leaf
 
+# The single file comes first, as in transformers: an export may have left an old index.
+_PATTERNS = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors")
+
 
 class Weights:
     """`source` is a safetensors file, an index of several, or a directory that holds either."""
@@ -21,36 +24,13 @@ class Weights:
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = Path(source).expanduser()
         self._found: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for file in self._files():
+        for file in _files(self.source):
             try:
                 with safe_open(file, "pt") as opened:
                     names = opened.keys()
                     self._found |= {name: (file, tuple(opened.get_slice(name).get_shape())) for name in names}
             except (OSError, SafetensorError) as error:
                 raise FzeroError(f"cannot read the weights in {file}: {error}") from error
-
-    def _files(self) -> list[Path]:
-        path = self.source
-        if path.is_dir():
-            patterns = (
-                "model.safetensors",  # first, as in transformers: an export may have left an old index
-                "model.safetensors.index.json",
-                "*.safetensors.index.json",
-                "*.safetensors",
-            )
-            files = next((found for pattern in patterns if (found := sorted(path.glob(pattern)))), [])
-            if not files:
-                raise FzeroError(f"{path} holds no safetensors file; name a directory that does, or the file")
-            if files[0].suffix != ".json":
-                return files
-            path = files[0]
-        if path.suffix != ".json":
-            return [path]
-        try:
-            names = set(json.loads(path.read_bytes())["weight_map"].values())
-            return [path.parent / name for name in sorted(names)]
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise FzeroError(f"{path} is not a safetensors index with a weight_map: {error!r}") from error
 
     def match(self, leaves: Sequence[Leaf]) -> dict[str, str]:
         """The name in the files of each leaf that they hold.
@@ -78,12 +58,11 @@ class Weights:
                     "choose one by nesting the params under that name"
                 )
             names = first | names
-        for leaf in (leaf for leaf in leaves if leaf.path in names):
-            file, shape = self._found[names[leaf.path]]
-            if shape != leaf.shape:
-                raise FzeroError(
-                    f"{leaf.path!r} has shape {leaf.shape}, but {names[leaf.path]!r} in {file} has {shape}"
-                )
+        shapes = {leaf.path: leaf.shape for leaf in leaves}
+        for path, name in names.items():
+            file, shape = self._found[name]
+            if shape != shapes[path]:
+                raise FzeroError(f"{path!r} has shape {shapes[path]}, but {name!r} in {file} has {shape}")
         return names
 
     def read(self, name: str, start: int, stop: int) -> Tensor:
@@ -96,6 +75,20 @@ class Weights:
             first = start // row
             rows = opened.get_slice(name)[first : -(-stop // row)]
         return rows.reshape(-1)[start - first * row : stop - first * row]
+
+
+def _files(source: Path) -> list[Path]:
+    matches = (sorted(source.glob(pattern)) for pattern in _PATTERNS)
+    files = next(filter(None, matches), []) if source.is_dir() else [source]
+    if not files:
+        raise FzeroError(f"{source} holds no safetensors file; name a directory that does, or the file")
+    if (index := files[0]).suffix != ".json":
+        return files
+    try:
+        names = set(json.loads(index.read_bytes())["weight_map"].values())
+        return [index.parent / name for name in sorted(names)]
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        raise FzeroError(f"{index} is not a safetensors index with a weight_map: {error!r}") from error
 
 
 def _spellings(leaf: Leaf) -> Iterator[str]:
