@@ -1,6 +1,6 @@
-"""Where summed gradients go: into a slab on the device, or off it. Both sinks have the same three methods."""
+"""Where summed gradients go: into a slab on the device, or off it. Both have `read`, `store` and `clear`."""
 
-from collections import deque
+from collections import OrderedDict, deque
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,10 +13,12 @@ from fzero.layout.units import Unit
 from fzero.state.store import Store
 from fzero.storage.slab import Wait
 
-_WRITES = 2  # that may be under way at once
+_WRITES = 2  # how many writes off the device may be under way at once
 
 
 class DeviceSink:
+    """Adds sums to slabs that lie on the device."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -39,15 +41,12 @@ class DeviceSink:
 
 
 def _on_device(store: Store) -> SumOfSquares:
-    shares: dict[str, Tensor] = {}
-    for unit, how in store.plan.reductions.items():
-        if not how.offloaded:
-            shares |= shares_of(unit, store.grad(unit).get(unit.owned))
-    return SumOfSquares(store.topology, shares)
+    units = [unit for unit, how in store.plan.reductions.items() if not how.offloaded]
+    shares = (shares_of(unit, store.grad(unit).get(unit.owned)) for unit in units)
+    return SumOfSquares(store.topology, {path: share for each in shares for path, share in each.items()})
 
 
 class _Transfer(NamedTuple):
-    unit: Unit
     buffer: Tensor  # borrowed from the pool
     wait: Wait
 
@@ -62,34 +61,31 @@ class GradOffloader:
         self._store, self._agenda, self._pool, self._squares = store, agenda, store.grad_pool, squares
         self._writing: deque[_Transfer] = deque()
         # Oldest first, which is the order in which the next microbatch will add to them.
-        self._written: dict[Unit, None] = {}
-        self._read_ahead: _Transfer | None = None
-        # Made during backward, these small lasting tensors would each split the memory of a freed gradient,
-        # and the heap would grow with the model.
+        self._written: OrderedDict[Unit, None] = OrderedDict()
+        self._read_ahead: dict[Unit, _Transfer] = {}  # at most one
+        # Fills the cache of index tensors now. Made during backward, each would pin the memory of a freed
+        # gradient, and the heap would grow with the model.
         for unit, how in store.plan.reductions.items():
             if how.offloaded:
                 store.topology.leaf_indices((s.leaf.path for s, _ in unit.pieces(unit.owned)), store.device)
 
     def read(self, unit: Unit) -> Tensor:
-        if self._read_ahead is None or self._read_ahead.unit is not unit:
-            self._drop_read_ahead()
-        reading, self._read_ahead = self._read_ahead or self._start_read(unit), None
-        return self._await(reading)
+        self._drop_read_ahead(but=unit)
+        return self._await(self._read_ahead.pop(unit) if unit in self._read_ahead else self._start_read(unit))
 
     def store(self, unit: Unit, total: Tensor, buffer: Tensor, add: bool) -> None:
         if add or total.dtype != unit.policy.grad_dtype:
             self._written.pop(unit, None)
             staged = self.read(unit) if add else self._take(unit)
             if add and self._written:
-                following = next(iter(self._written))
-                del self._written[following]
-                self._read_ahead = self._start_read(following)
+                following, _ = self._written.popitem(last=False)
+                self._read_ahead[following] = self._start_read(following)
             kernels.scale_into_(staged, total, 1.0, add=add)
             self._pool.give(buffer)
             total = buffer = staged
         SumOfSquares(self._store.topology, shares_of(unit, total)).into(self._squares)
         self._written[unit] = None
-        self._writing.append(_Transfer(unit, buffer, self._store.grad(unit).write(unit.owned, total)))
+        self._writing.append(_Transfer(buffer, self._store.grad(unit).write(unit.owned, total)))
         self._retire(keep=_WRITES)
 
     def clear(self, unit: Unit) -> None:
@@ -105,12 +101,11 @@ class GradOffloader:
 
     def _start_read(self, unit: Unit) -> _Transfer:
         staged = self._take(unit)
-        return _Transfer(unit, staged, self._store.grad(unit).read(unit.owned, staged))
+        return _Transfer(staged, self._store.grad(unit).read(unit.owned, staged))
 
-    def _drop_read_ahead(self) -> None:
-        if self._read_ahead is not None:
-            self._pool.give(self._await(self._read_ahead))
-            self._read_ahead = None
+    def _drop_read_ahead(self, but: Unit | None = None) -> None:
+        for unit in self._read_ahead.keys() - {but}:
+            self._pool.give(self._await(self._read_ahead.pop(unit)))
 
     def _retire(self, keep: int) -> None:
         while len(self._writing) > keep:

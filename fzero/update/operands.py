@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ Slabs = dict[str, Slab]  # of one unit, under the names of `Operands`
 
 
 class KernelCall(NamedTuple):
+    """One launch of an optimizer's kernel, on lists of tensors."""
+
     group: ParamGroup
     optimizer: Optimizer
     operands: Operands
@@ -46,8 +48,8 @@ class FusedUpdate:
             if store.plan.has_master(unit):
                 slabs["weights"] = store.weights(unit)
             device = store.device if memory_of(unit.master_placement) is None else HOST
-            views: dict[str, Any] = {name: slab.view(unit.owned, device) for name, slab in slabs.items()}
-            if all(view is not None for view in views.values()):
+            views = {n: x for n, slab in slabs.items() if (x := slab.view(unit.owned, device)) is not None}
+            if len(views) == len(slabs):
                 resident.append((unit, unit.owned, views))
             else:
                 self._streamed[device][unit] = slabs

@@ -17,6 +17,8 @@ LAG = 2
 
 
 class Verdict(NamedTuple):
+    """Whether a step is skipped, and why, as flags on the device."""
+
     finite: Tensor  # for each trained leaf of each state
     overflow: Tensor
     skip: Tensor  # for an overflow, or because nothing was counted
@@ -30,15 +32,18 @@ def judge(handles: Sequence[GradHandle]) -> Verdict:
 
 
 def advance_counters(store: Store, verdict: Verdict) -> Counters:
-    old, scaler, (_, overflow, skip) = store.counters, store.plan.precision.loss_scale, verdict
+    """The counters that follow a step. One that counted nothing leaves the loss scale as it is."""
+    old, scaler = store.counters, store.plan.precision.loss_scale
+    overflow, skip = verdict.overflow, verdict.skip
     # While the scale can still fall, an overflow is no sign of trouble.
     stuck = overflow & (old.loss_scale <= scaler.floor)
-    scaling = (old.loss_scale, old.clean, old.grace)
-    if scaler.floor < scaler.maximum:
-        pairs, empty = zip(scaling, scaler.advance(*scaling, overflow), strict=True), skip & ~overflow
-        scale, clean, grace = (torch.where(empty, before, after) for before, after in pairs)
-        scaling = (scale, clean, grace)
-    return Counters(old.step + ~skip, *scaling, streak=torch.where(skip, old.streak + stuck, 0))
+    new = old._replace(step=old.step + ~skip, streak=torch.where(skip, old.streak + stuck, 0))
+    if scaler.floor >= scaler.maximum:  # a fixed scale
+        return new
+    before, empty = (old.loss_scale, old.clean, old.grace), skip & ~overflow
+    pairs = zip(before, scaler.advance(*before, overflow), strict=True)
+    scale, clean, grace = (torch.where(empty, kept, moved) for kept, moved in pairs)
+    return new._replace(loss_scale=scale, clean=clean, grace=grace)
 
 
 def check_skip_limit(stores: Sequence[Store], counters: Sequence[Counters], verdict: Verdict) -> None:
