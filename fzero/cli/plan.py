@@ -73,8 +73,9 @@ def run(args: argparse.Namespace) -> int:
         rows = [{"spec": name, "fits": fits[name], **each.as_dict()} for name, each in forecasts.items()]
         print(json.dumps(rows, indent=2))
         return 0
-    for name, forecast in forecasts.items() if args.details else ():
-        print(f"{name}: {forecast}\n")
+    if args.details:
+        for name, forecast in forecasts.items():
+            print(f"{name}: {forecast}\n")
     print(
         f"{next(iter(forecasts.values())).parameters:,} parameters, world size {args.world_size:,}, "
         f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
@@ -86,7 +87,9 @@ def run(args: argparse.Namespace) -> int:
 def _specs(args: argparse.Namespace) -> Iterator[tuple[str, ShardSpec]]:
     for stage in sorted(set(args.stage)):
         yield f"zero({stage})", zero(stage)
-        for place in args.offload if stage else ():
+        if stage == 0:
+            continue
+        for place in args.offload:
             memory = _OFFLOADS[place]
             yield f"zero({stage}), optimizer on {place}", zero(stage, offload_optimizer=memory)
             if stage == 3:

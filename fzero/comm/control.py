@@ -170,6 +170,7 @@ class ControlGroup:
         return [names, *rest]
 
     def _tally(self, ballot: list[int], timeout: float | None = None) -> list[Extremes]:
+        assert len(ballot) <= _BALLOT
         # The maximum of the negated values gives the minimum, in the same all-reduce.
         pairs = [[-value, value] for value in ballot] + [[0, 0]] * (_BALLOT - len(ballot))
         tally, channel = torch.tensor(pairs, dtype=torch.int64, device=HOST), self.channel

@@ -72,4 +72,5 @@ def _whereabouts(status: Status | None, own: Status) -> str | None:
     where = f"(on {status.host}, at {status.place})" if status.place else f"(on {status.host})"
     if status.call == own.call and status.position == own.position:
         return None if status.waiting else f"is still at work in {call} {where}"
-    return f"has not reached {call}{f', but is in {status.call}' if status.call not in (None, call) else ''} {where}"
+    elsewhere = "" if status.call in (None, call) else f", but is in {status.call}"
+    return f"has not reached {call}{elsewhere} {where}"

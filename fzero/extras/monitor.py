@@ -195,7 +195,8 @@ class Monitor:
         last, metrics = waiting[-1]
         rows = [
             (PREFIX + ("train_loss" if name == "loss" else name), value, self._samples(calls))
-            for calls, metrics in (waiting if self._writers else ())
+            for calls, metrics in waiting
+            if self._writers
             for name, value in _scalars(metrics)
         ]
         lines = [] if skipped is None else [self._line(metrics, skipped)]

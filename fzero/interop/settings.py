@@ -229,7 +229,9 @@ class Settings:
         nearest = self._nearest(str(name)[:80], block) if isinstance(name, str) else None
         hint = f"; did you mean {nearest}?" if nearest else ""
         self.notes.append(f"{where} is not a known key in this place, and is ignored{hint}")
-        for inner in raw if isinstance(raw, dict) and not is_off(raw) else ():
+        if not isinstance(raw, dict) or is_off(raw):
+            return
+        for inner in raw:
             if inner != "enabled" and any(path.rpartition(".")[2] == inner for path in self._paths):
                 self._note_unknown(join(where, inner), inner, None, nearest or "")
 

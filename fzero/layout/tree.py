@@ -105,7 +105,8 @@ class ModuleKey(str):
         return self
 
     def __reduce__(self) -> tuple[Callable[..., str], tuple[str, str]]:
-        # It unpickles as a plain str. `torch.load` refuses to call `str`, but allows this function.
+        # It unpickles as a plain str. `torch.load` refuses to call `str`, but allows `codecs.encode`, and
+        # rot13 undoes itself.
         return codecs.encode, (codecs.encode(self, "rot13"), "rot13")
 
 

@@ -26,7 +26,7 @@ from fzero.transforms.sharding import Sharding
 class SlabKey(NamedTuple):
     """The name of one slab of a state."""
 
-    owner: int | str  # a unit's index, or for the state of a user rule its path
+    of: int | str  # a unit's index, or for the state of a user rule its path
     kind: Literal["weights", "master", "grad", "slot"]
     slot: str = ""  # which optimizer state it is, such as "mu"
 

@@ -26,7 +26,7 @@ from fzero.nn.unsupported import NewState, check_module
 from fzero.params.context import current_call
 from fzero.params.lazy import Lazy, materialized
 from fzero.params.traits import copy_traits
-from fzero.params.views import Bindings, BufferSlot, ParamView
+from fzero.params.views import Bindings, Bound, BufferSlot, ParamView
 
 
 def from_module(
@@ -153,12 +153,10 @@ class Apply:
         tensors = self._tensors(params)
         if (bindings := _bindings(tensors)) is None:
             return self._bind(tensors, None, None), None
-        ids = tuple(map(id, tensors))
-        bound_ids, module = bindings.modules.get(self, (None, None))
-        if module is None or bound_ids != ids:
-            module = self._bind(tensors, bindings, None)
-            bindings.modules[self] = (ids, module)
-        return module, bindings.input_dtype
+        ids, bound = tuple(map(id, tensors)), bindings.modules.get(self)
+        if bound is None or bound.tensor_ids != ids:
+            bindings.modules[self] = bound = Bound(self._bind(tensors, bindings, None), ids)
+        return bound.module, bindings.input_dtype
 
     def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
         if not isinstance(params, Mapping):
@@ -177,9 +175,11 @@ class Apply:
         bound, copies = self._skeleton.copy(tensors)
         forced = self._training if training is None else training
         mode = bindings.training if bindings and forced is None else forced
-        for each in self._follow_mode if mode and forced is None else self._modules:
-            if mode is not None and each.training != mode:
-                object.__setattr__(copies[id(each)], "training", mode)
+        if mode is not None:
+            switched = self._follow_mode if mode and forced is None else self._modules
+            for each in switched:
+                if each.training != mode:
+                    object.__setattr__(copies[id(each)], "training", mode)
         if bindings and bindings.input_dtype and bindings.input_dtype != torch.float32:
             self._casts.install(copies, bindings.input_dtype)
         for block in (copies[id(each)] for each in self._blocks):

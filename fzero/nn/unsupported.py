@@ -52,13 +52,14 @@ class NewState:
             for name, x in own_parameters(module).items():
                 # A plain tensor here was computed from the weights, and passes its gradient on to them.
                 if isinstance(x, nn.Parameter) and not isinstance(x, ParamView) and id(x) not in known:
-                    raise _lost("parameter", path, name, "create it before from_module")
+                    raise FzeroError(_lost("parameter", path, name, "create it before from_module"))
             buffers = own_buffers(module)
             old = self._buffers.get(id(buffers), set()) | unsaved_buffers(module)
             for name in _filled(buffers):
                 if name not in old and id(buffers[name]) not in known:
                     fix = "register it before from_module, or as a cache with persistent=False"
-                    raise _lost("buffer", path, name, fix)
+                    # Made anew in each step, a cache still gives the right values.
+                    warnings.warn(f"fzero: {_lost('buffer', path, name, fix)}", stacklevel=2)
         self._held = held
 
     def _contents(self) -> list[object]:
@@ -69,6 +70,6 @@ def _filled(table: dict[str, Tensor | None]) -> list[str]:
     return [name for name, tensor in table.items() if tensor is not None]
 
 
-def _lost(kind: str, path: str, name: str, fix: str) -> FzeroError:
+def _lost(kind: str, path: str, name: str, fix: str) -> str:
     where = f"{path}.{name}".removeprefix(".")
-    return FzeroError(f"the forward made a new {kind} {where!r}, which the state cannot keep; {fix}")
+    return f"the forward made a new {kind} {where!r}, which the state cannot keep; {fix}"

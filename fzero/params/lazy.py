@@ -196,7 +196,9 @@ def _own(value: Any, lazies: list[Lazy], real: dict[int, Tensor], writes: bool) 
     """An operator's result, with no reference to gathered memory left in it."""
     if isinstance(value, list | tuple):
         return type(value)([_own(each, lazies, real, writes) for each in value])
-    for lazy in lazies if isinstance(value, Tensor) else ():
+    if not isinstance(value, Tensor):
+        return value
+    for lazy in lazies:
         if writes and value is real[id(lazy)]:
             return lazy
         # A few operations return a view without saying so, and the gathered memory will be reused.

@@ -20,13 +20,18 @@ class BufferSlot(NamedTuple):
     buffer: Tensor
 
 
+class Bound(NamedTuple):
+    module: nn.Module
+    tensor_ids: tuple[int, ...]
+
+
 @dataclass(eq=False)
 class Bindings:
     """How modules run on one state's weights during one call, and the modules that are bound to them."""
 
     training: bool
     input_dtype: torch.dtype | None
-    modules: dict[object, tuple[tuple[int, ...], nn.Module]] = field(default_factory=dict)  # see `Apply`
+    modules: dict[object, Bound] = field(default_factory=dict)  # the latest of each `Apply`
     buffer_slots: list[BufferSlot] = field(default_factory=list)
     in_cycles: list[Tensor] = field(default_factory=list)  # weights of modules that refer to themselves
     checks: dict[object, Callable[[], None]] = field(default_factory=dict)  # of each `Apply`'s latest module

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -58,12 +58,25 @@ def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterat
     plan = topology.plan
     for path, location in plan.locations.items():
         (unit, segment), leaf, share = location, location.segment.leaf, location.share
-        held = (leaf.shape, share.start, share.stop, topology.primary(unit), unit if unit.divided else None)
-        place = (segment.start, leaf.aliases, leaf.persistent)
-        yield LogicalTensor(path, "param", leaf.kind, *held, slabs[plan.master_key(unit)], *place)
+        param = LogicalTensor(
+            path,
+            "param",
+            leaf.kind,
+            leaf.shape,
+            share.start,
+            share.stop,
+            primary=topology.primary(unit),
+            divided=unit if unit.divided else None,
+            slab=slabs[plan.master_key(unit)],
+            offset=segment.start,
+            aliases=leaf.aliases,
+            persistent=leaf.persistent,
+        )
+        yield param
         for slot, _ in unit.policy.slots:
-            slab = slabs[SlabKey(unit.index, "slot", slot)]
-            yield LogicalTensor(path, slot, "optimizer", *held, slab, *place)
+            yield replace(param, slot=slot, kind="optimizer", slab=slabs[SlabKey(unit.index, "slot", slot)])
     for f in plan.rule_state:
-        held = (f.shape, f.span.start, f.span.stop, topology.primary(f.divided), f.divided)
-        yield LogicalTensor(f.path, f.slot, "optimizer", *held, slabs[SlabKey(f.path, "slot", f.slot)])
+        primary, slab = topology.primary(f.divided), slabs[SlabKey(f.path, "slot", f.slot)]
+        yield LogicalTensor(
+            f.path, f.slot, "optimizer", f.shape, f.span.start, f.span.stop, primary, f.divided, slab
+        )

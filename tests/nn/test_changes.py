@@ -129,10 +129,14 @@ def check_new_state():
         "parameter '0.bias'": lambda m: setattr(m, "bias", nn.Parameter(m.bias.detach() + 1)),
         "parameter '0.gain'": lambda m: fz.rank() and setattr(m, "gain", nn.Parameter(torch.ones(1))),
         "parameter '0.head.weight'": lambda m: setattr(m, "head", nn.Linear(1, 1)),
+    }.items():
+        with pytest.raises(fz.FzeroError, match=f"the forward made a new {name}"):
+            check_module(nn.Sequential(Changing(change)), sines)
+    for name, change in {
         "buffer '0.seen'": lambda m: m.register_buffer("seen", torch.ones(1)),
         "buffer '0.empty'": lambda m: setattr(m, "empty", torch.ones(1)),
     }.items():
-        with pytest.raises(fz.FzeroError, match=f"the forward made a new {name}"):
+        with pytest.warns(UserWarning, match=f"the forward made a new {name}"):
             check_module(nn.Sequential(Changing(change)), sines)
     for change in (
         lambda m: m.register_buffer("cache", torch.ones(1), persistent=False),
