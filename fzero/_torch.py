@@ -130,5 +130,11 @@ def abort_group(group: dist.ProcessGroup) -> None:
             backend.abort()
 
 
+def abort_all_groups() -> None:
+    """Like `abort_group`, for the whole job at once: one NCCL group may wait for another."""
+    with suppress(AssertionError, ValueError):
+        dist.distributed_c10d._abort_process_group()
+
+
 def _backends(group: Any) -> set[Any]:
     return {group._get_backend(device) for device in group._device_types}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 import fzero as fz
@@ -156,3 +157,17 @@ def test_a_modules_other_tables_have_their_names():
     assert _torch.own_buffers(model) is vars(model)[_torch.BUFFERS]
     assert _torch.IDLE_TABLES.issubset(vars(model[0]))
     assert _torch.IDLE_TABLES.isdisjoint(["_forward_hooks", "_forward_pre_hooks", "_backward_hooks"])
+
+
+def check_process_groups():
+    group = dist.new_group()
+    before = _torch.collectives_started(skip={dist.group.WORLD})
+    dist.all_reduce(torch.ones(1), group=group)
+    assert _torch.collectives_started(skip={dist.group.WORLD})[group] == before[group] + 1
+    assert dist.group.WORLD not in before
+    _torch.abort_group(group)
+    assert callable(dist.distributed_c10d._abort_process_group)
+
+
+def test_process_groups_count_their_collectives_and_can_be_aborted(ranks):
+    ranks(2, check_process_groups)

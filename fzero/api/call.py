@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fzero.comm.calls import Call, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
-from fzero.params.context import current_call
+from fzero.params.context import current_context
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, topology_of
 
@@ -31,7 +31,7 @@ def open_call(
     `nests` may be made inside a loss.
     """
     call = Call.current().name
-    if current_call.get() and not (control.alone or nests):
+    if current_context() and not (control.alone or nests):
         raise FzeroError(
             f"{call} communicates, so it cannot run inside a loss; pass the state as an argument of the step"
         )

@@ -13,7 +13,7 @@ from fzero.comm.calls import Call, collective
 from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.loss import LossSums, read_loss
-from fzero.params.context import CallContext, current_call, map_leaves, states_in, stores_in
+from fzero.params.context import CallContext, current_context, map_leaves, states_in, stores_in
 from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of, topology_of
@@ -105,7 +105,7 @@ def mean_loss(
     def run(params: Any, *args: Any) -> None:
         if isinstance(batches, Mapping | Tensor):
             raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
-        context = current_call.get()
+        context = current_context()
         assert context is not None
         meetings, key = context.meetings(), (store.history.seed, store.history.calls, store.plan.rank, "eval")
         meetings.microbatch = -1

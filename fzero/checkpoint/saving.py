@@ -114,7 +114,7 @@ def save(
             return write(store.topology.control)
         # The thread runs beside the votes of steps, so it has a channel of its own.
         writers, on_own_channel = ControlGroup("saves"), collective("save", channel="saves")
-        writers.connect()
+        writers.connect(beside=store.topology.control)
         return on_own_channel(saves.PendingSave)(partial(on_own_channel(write), writers))
     Call.current().solitary = True
     if store.plan.rank == 0:

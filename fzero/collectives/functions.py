@@ -11,7 +11,7 @@ from torch import Tensor
 from fzero.comm import job
 from fzero.comm.meetings import Result, Wish
 from fzero.errors import FzeroError
-from fzero.params.context import CallContext, current_call
+from fzero.params.context import CallContext, current_context
 from fzero.storage.device import upload
 
 
@@ -57,7 +57,7 @@ def _run(x: Tensor, what: _Collective) -> Tensor:
 
 
 def _context() -> CallContext:
-    if (context := current_call.get()) is None:
+    if (context := current_context()) is None:
         raise FzeroError(
             "fz.collectives work only inside a loss, mean_loss or evaluate, on the thread of that call; "
             "elsewhere use torch.distributed"
@@ -66,7 +66,7 @@ def _context() -> CallContext:
 
 
 def _position(axis: str | None) -> tuple[int, int]:
-    if axis is None and current_call.get() is None:
+    if axis is None and current_context() is None:
         return job.rank(), job.world_size()
     plan = _context().views[0].store.plan
     if axis is not None and axis not in plan.mesh.names:
@@ -81,7 +81,7 @@ def _tensor(owner: str, x: object, *dims: int) -> Tensor:
     """`x` as a tensor on the device of the call."""
     if not isinstance(x, Tensor | numbers.Number) or (isinstance(x, Tensor) and x.layout != torch.strided):
         raise FzeroError(f"{owner} takes a dense tensor or a number, not a {type(x).__name__}")
-    tensor, context = torch.as_tensor(x), current_call.get()
+    tensor, context = torch.as_tensor(x), current_context()
     for dim in dims:
         if not (isinstance(dim, int) and -tensor.ndim <= dim < tensor.ndim):
             raise FzeroError(f"{owner}: a tensor of shape {tuple(tensor.shape)} has no dimension {dim!r}")

@@ -9,11 +9,11 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, ParamSpec, TypeVar, get_args
+from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch.distributed as dist
 
-from fzero._torch import abort_group
+from fzero._torch import abort_all_groups
 from fzero.comm import job
 from fzero.comm.board import board, briefly, publish, unanimous
 from fzero.comm.channel import Channel
@@ -108,7 +108,12 @@ class Call:
     opened: bool = False  # a vote has shown that all ranks are in it
     close: Callable[[], object] | None = None  # the last vote
     meet: Callable[[str], None] | None = None  # while its loss runs: waits until all ranks make an inner call
+    context: Any = None  # the `CallContext` through which it lends weights, while it does
     thread: int = field(default_factory=threading.get_ident)
+
+    @staticmethod
+    def innermost() -> "Call | None":
+        return _current.get()
 
     @staticmethod
     def current() -> "Call":
@@ -167,6 +172,7 @@ class Call:
         return error
 
     def end(self) -> None:
+        _current.set(self.outer)
         if (channel := self.channel) is None or not job.joined():
             return
         if self.outer and self.outer.channel is channel:
@@ -186,26 +192,28 @@ def collective(
     """
 
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
         def run(*args: P.args, **kwargs: P.kwargs) -> T:
-            _current.set(call := Call(name, _current.get()))
+            call = Call(name, _current.get())
             try:
+                _current.set(call)
                 result = function(*args, **kwargs)
                 if call.close and closes:
                     call.close()
                 if call.channel:
                     call.channel.settle()
+                call.end()  # inside the `try`, so that a Ctrl-C in it cannot leave the call running
                 return result
             except BaseException as error:
-                if (cause := call.fail(error, channel)) is error:
+                try:
+                    cause = call.fail(error, channel)
+                finally:
+                    call.end()
+                if cause is error:
                     raise
                 raise cause from error
-            finally:
-                call.end()
 
-        # In a context of its own, a call that is broken off cannot leave itself marked as running.
-        return functools.wraps(function)(
-            lambda *args, **kwargs: contextvars.copy_context().run(run, *args, **kwargs)
-        )
+        return run
 
     return decorate
 
@@ -226,11 +234,12 @@ def leave() -> None:
     )
     if reason and job.rank() == 0:
         time.sleep(0.5)  # it may hold the board, on which the others are reading why
-    device_groups = [group for channel in shared.channels for group in channel.device_groups.values()]
     # NCCL shuts down collectively, so a rank that leaves alone would wait for peers that wait for it.
-    if device_groups and (reason or not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.5))):
-        for group in device_groups:
-            abort_group(group)
+    on_devices = any(channel.device_groups for channel in shared.channels)
+    if on_devices and reason:
+        briefly(abort_all_groups)
+    elif on_devices and not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.5)):
+        return
     elif job.started_by_fzero:
         dist.destroy_process_group()
         _jobs.clear()

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -76,7 +77,11 @@ class Channel:
             Status(time=0.0).post(self.store, self.rank)  # so that the others know its host, whatever happens
 
     def begin(self, call: str) -> None:
-        self.recover()
+        # The watchdog may have ended the epoch for this very call, before it got here.
+        if not (
+            self.cause and self.fault and (self.fault.call, self.fault.number) == (call, self.opened + 1)
+        ):
+            self.recover()
         self.call, self.number = call, self.opened + 1
 
     def skip_old_fault(self) -> bool:
@@ -93,14 +98,23 @@ class Channel:
         return True
 
     def group(
-        self, rows: list[list[int]], device_type: str, purpose: str, timeout: float | None = None
+        self,
+        rows: list[list[int]],
+        device_type: str,
+        purpose: str,
+        *,
+        timeout: float | None = None,
+        assemble: Callable[[], object] | None = None,
     ) -> dist.ProcessGroup:
-        """The group of the row that holds this rank. All ranks ask together; the answer is kept."""
+        """The group of the row that holds this rank. All ranks ask together; the answer is kept.
+
+        Making a group cannot be broken off, so ranks first assemble: on the board, or by `assemble()`.
+        """
         backend = "fake" if self._fake else job.device_backend(device_type)
         groups = self.gloo_groups if backend == "gloo" else self.device_groups
         key = (device_type, purpose, *map(tuple, rows))
         if key not in groups:
-            self.run(self._assemble, timeout)
+            (assemble or partial(self.run, self._assemble, timeout))()
             for row in rows:
                 group = self.run(lambda row=row: dist.new_group(row, timeout=job.timeout(), backend=backend))
                 if self.rank in row:
@@ -146,11 +160,15 @@ class Channel:
                 raise self.cause or error from error
             raise
 
-    def abort(self, error: BaseException, *, fatal: bool = False, report: ErrorReport | None = None) -> None:
-        """Ends the epoch. The first error to reach the board is the cause on all ranks."""
+    def abort(self, error: BaseException, *, fatal: bool = False, victim: Status | None = None) -> None:
+        """Ends the epoch. The first error to reach the board is the cause on all ranks.
+
+        `victim` is a rank that waits for this one: the fault is then in its call, and its error is the cause.
+        """
         if self.fault is None:
+            status, report = victim or self.status(), victim and victim.error
             own = Fault(
-                self.call, self.number, self.issued, report or ErrorReport.of(self.rank, error), fatal
+                status.call, status.number, self.issued, report or ErrorReport.of(self.rank, error), fatal
             )
             text = json.dumps(own).encode()
             first = briefly(lambda: self.store.compare_set(f"{self.epoch}/fault", "", text.decode())) or text
@@ -165,7 +183,7 @@ class Channel:
         return _decode(self.store.get(key)) if self.store.check([key]) else None
 
     def status(self) -> Status:
-        return Status(self.call, f"{self.epoch}.{self.number}", self.waiting_since is not None)
+        return Status(self.call, self.epoch, self.number, self.waiting_since is not None)
 
     def missing(self) -> str:
         statuses = briefly(lambda: read_statuses(self.store, self.size))
@@ -192,7 +210,7 @@ class Channel:
         return dist.DistNetworkError(f"rank {self.rank} lost a peer in {self.call}: {reason}. {error}")
 
     def _assemble(self, timeout: float | None) -> None:
-        """Waits until all ranks are about to make a group. Making it cannot be broken off, but this can."""
+        """Waits until all ranks are about to make a group, or one has failed."""
         if self._fake:
             return
         key, self._made = f"{self.epoch}/group {self._made}", self._made + 1

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from fzero._torch import abort_group
 from fzero.comm import job, transports
+from fzero.comm.board import briefly
 from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
@@ -51,11 +53,11 @@ class ControlGroup:
         """When this changes, what `group` has returned is of no more use."""
         return self.channel.epoch if self.connected else 0
 
-    def connect(self) -> None:
-        """Makes the connections for votes now, for a thread that must not make them later."""
+    def connect(self, beside: "ControlGroup") -> None:
+        """Makes the connections for votes now, during a call on `beside`, for a thread to use later."""
         if self.connected:
             self.channel.recover()
-            self._host()
+            self.channel.group([list(range(self.size))], "cpu", "votes", assemble=beside.vote)
 
     def group(self, rows: list[list[int]], device_type: str) -> Group:
         """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one."""
@@ -78,12 +80,15 @@ class ControlGroup:
                 raise error
             return {name: Extremes(value, value) for name, value in values.items()}
         call = Call.using(self.channel)
+        if error is not None:
+            self.announce(error)
         ballot = [NAMES.index(call.name), error is not None, *values.values()]
         _, failed, *rest = self._tally(ballot) if call.opened else self._open(call, ballot, timeout, error)
         call.close = self.vote
         if failed.high:
             reports = self.exchange(None if error is None else ErrorReport.of(self.rank, error))
             watchdog_of(self.channel).deferred = None
+            self.abort_unmatched()
             raise on_all_ranks(next(report for report in reports if report).rebuild()) from error
         return dict(zip(values, rest, strict=False))
 
@@ -100,7 +105,8 @@ class ControlGroup:
     def announce(self, error: Exception) -> None:
         """Has an error shown soon, even if the vote that is to carry it cannot take place."""
         if self.connected and not is_on_all_ranks(error):
-            watchdog_of(self.channel).deferred = ErrorReport.of(self.rank, error)
+            watchdog = watchdog_of(self.channel)
+            watchdog.deferred = watchdog.deferred or ErrorReport.of(self.rank, error)
 
     def abort(self, error: BaseException) -> None:
         """For an error after which this rank cannot keep its place in the collectives."""
@@ -111,6 +117,24 @@ class ControlGroup:
     def foreign_collectives(self) -> dict[dist.ProcessGroup, int]:
         """How many collectives the caller's own code has started since this call began, by group."""
         return watchdog_of(self.channel).foreign() if self.connected else {}
+
+    def abort_unmatched(self) -> bool:
+        """Aborts the caller's device groups in which ranks have started unlike numbers of collectives.
+
+        NCCL does not block the host, so it would hang the device, or pair them with those of the next step.
+        All ranks call it, and all learn whether there was such a group.
+        """
+        if not self.connected:
+            return False
+        own = {group: count for group, count in self.foreign_collectives().items() if job.queues(group)}
+        counts = self.exchange({group.group_name: count for group, count in own.items()})
+        unmatched = {
+            name for each in counts for name in each if len({c[name] for c in counts if name in c}) > 1
+        }
+        for group in own:
+            if group.group_name in unmatched:
+                briefly(partial(abort_group, group))
+        return bool(unmatched)
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, by rank. This and the next three may run only after a vote."""
@@ -144,7 +168,9 @@ class ControlGroup:
 
     def _host(self, timeout: float | None = None) -> dist.ProcessGroup:
         if (epoch := self.channel.epoch) not in self._hosts:
-            self._hosts = {epoch: self.channel.group([list(range(self.size))], "cpu", "votes", timeout)}
+            self._hosts = {
+                epoch: self.channel.group([list(range(self.size))], "cpu", "votes", timeout=timeout)
+            }
         return self._hosts[epoch]
 
     def _open(

@@ -72,6 +72,11 @@ def default_backend() -> str:
     return f"cpu:gloo,{kind}:{device_backend(kind)}" if kind and usable else "gloo"
 
 
+def queues(group: dist.ProcessGroup) -> bool:
+    """Whether the group has a backend that only queues collectives on a device, as NCCL does."""
+    return any(not part.endswith("gloo") for part in dist.get_backend_config(group).split(","))
+
+
 def choose_device(device: torch.device | str | int | None) -> torch.device:
     """This rank's device. Unlike NCCL, gloo lets several ranks share one."""
     return devices.choose_device(device, shared=os.environ.get("FZERO_BACKEND") == "gloo")

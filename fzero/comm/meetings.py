@@ -23,8 +23,8 @@ class Wish(IntEnum):
     PASSING = 0
     DONE = 1
     CALL = 2  # to make a call of fzero, such as `mean_loss`, inside the loss
-    SUM = 3
-    MAX = 4
+    COUNT = 3  # a sum over just those ranks whose microbatch has made a collective
+    SUM = 4
     ALL_GATHER = 5
     ALL_TO_ALL = 6
 
@@ -46,6 +46,9 @@ class Request(NamedTuple):
 
     def idle_in(self, other: "Request") -> bool:
         """Whether this rank has no microbatch for that collective, and so brings nothing to it."""
+        if other.wish == Wish.COUNT:
+            later = self.wish != Wish.PASSING and self.microbatch > other.microbatch
+            return later or self.wish in (Wish.DONE, Wish.CALL)
         can_idle = other.wish not in (Wish.CALL, Wish.ALL_TO_ALL)
         return can_idle and self.wish in (Wish.DONE, Wish.CALL) and self.microbatch < other.microbatch
 
@@ -109,7 +112,7 @@ class Meetings:
                 asking = [rank for rank in row if table[rank].wish >= Wish.CALL and table[rank].axis == axis]
                 if not asking:
                     continue
-                lead = max(asking, key=lambda rank: table[rank].wish)
+                lead = max(asking, key=lambda rank: (table[rank].wish > Wish.CALL, -table[rank].microbatch))
                 wanted = table[lead]
                 if absent := [r for r in row if not (_same(table[r], wanted) or table[r].idle_in(wanted))]:
                     stuck.append(_mismatch(table, lead, absent[0]))
@@ -127,8 +130,8 @@ class Meetings:
         if matrix is None:
             shape = (0 if wanted.wish == Wish.ALL_GATHER else wanted.rows, wanted.width)
             matrix = torch.zeros(shape, dtype=_DTYPES[wanted.dtype], device=self._device)
-        if wanted.wish in (Wish.SUM, Wish.MAX):
-            group.all_reduce(matrix, Wish(wanted.wish).name)()
+        if wanted.wish in (Wish.SUM, Wish.COUNT):
+            group.all_reduce(matrix)()
         elif wanted.wish == Wish.ALL_GATHER:
             padded = matrix.new_empty(group.size, max(rows), wanted.width)
             padded[group.rank, : len(matrix)] = matrix
@@ -157,11 +160,11 @@ def _same(request: Request, wanted: Request) -> bool:
 
 def _mismatch(table: list[Request], lead: int, other: int) -> FzeroError:
     def show(request: Request) -> str:
-        if request.wish < Wish.SUM:
+        if request.wish == Wish.COUNT:
+            return "has finished its forward"
+        if request.wish < Wish.COUNT:
             return "has finished its loss" if request.wish == Wish.DONE else "calls fzero inside its loss"
-        name = {Wish.SUM: "psum", Wish.MAX: "the loss scaler"}.get(
-            Wish(request.wish), Wish(request.wish).name.lower()
-        )
+        name = "psum" if request.wish == Wish.SUM else Wish(request.wish).name.lower()
         what = f"{request.rows * request.width} values of {_DTYPES[request.dtype]}"
         return (
             f"is in {name}, or the backward of a collective, with {what} in microbatch {request.microbatch}"

@@ -16,12 +16,12 @@ _MOST_NAMED = 8
 @dataclass(frozen=True)
 class Status:
     call: str | None = None  # the call of fzero that the rank is in
-    position: str = ""  # which call of the job that is, or was last
+    epoch: int = 0
+    number: int = 0  # of that call in its epoch
     waiting: bool = False  # for other ranks
+    blocked: bool = False  # in a collective of the caller's own
     place: str = ""  # the line of the caller's code that it is at
-    foreign: dict[str, int] = field(
-        default_factory=dict
-    )  # by group: collectives of the caller's, in this call
+    foreign: dict[str, int] = field(default_factory=dict)  # the caller's own collectives so far, by group
     error: ErrorReport | None = None  # what its loss has raised, and no vote has carried yet
     host: str = field(default_factory=socket.gethostname)
     time: float = field(default_factory=time.time)
@@ -70,7 +70,7 @@ def _whereabouts(status: Status | None, own: Status) -> str | None:
     if not status.recent:
         return f"has not reached {call}, or has stopped in it (on {status.host}, and silent)"
     where = f"(on {status.host}, at {status.place})" if status.place else f"(on {status.host})"
-    if status.call == own.call and status.position == own.position:
+    if (status.call, status.epoch, status.number) == (own.call, own.epoch, own.number):
         return None if status.waiting else f"is still at work in {call} {where}"
     elsewhere = "" if status.call in (None, call) else f", but is in {status.call}"
     return f"has not reached {call}{elsewhere} {where}"

@@ -5,8 +5,10 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,7 +16,8 @@ import torch.distributed as dist
 
 from fzero._torch import abort_group, collectives_started
 from fzero.comm import job
-from fzero.comm.channel import Channel, hang_up
+from fzero.comm.board import briefly
+from fzero.comm.channel import Channel, Fault, hang_up
 from fzero.comm.roll_call import interval, name_missing, read_statuses
 from fzero.errors import ErrorReport, FzeroError
 
@@ -58,24 +61,28 @@ class Watchdog:
     def _run(self) -> None:
         channel, activity, instruction, frozen, next_report = self._channel, -1, None, 0, 0.0
         while not self._stop.wait(interval()) and dist.group.WORLD is self._world:
-            if activity != channel.activity:
-                activity, frozen, next_report = channel.activity, 0, job.warn_after()
+            frame = sys._current_frames().get(self.thread)
+            before, instruction = instruction, frame and (id(frame), frame.f_lasti)
+            if activity != channel.activity or frame is None:
+                activity, frozen, next_report, frame = channel.activity, 0, job.warn_after(), None
                 continue
-            frame, before = sys._current_frames().get(self.thread), instruction
-            instruction = frame and (id(frame), frame.f_lasti)
+            since, stack = channel.waiting_since, traceback.extract_stack(frame)
+            frame = None  # it holds tensors
             frozen = frozen + 1 if instruction == before else 0
-            since, place = channel.waiting_since, _place(traceback.extract_stack(frame)) if frame else ""
-            del frame  # it holds the caller's tensors
             with suppress(RuntimeError, ValueError):  # the job is ending
-                foreign = {str(group.group_name): count for group, count in self.foreign().items()}
-                status = replace(channel.status(), place=place, foreign=foreign, error=self.deferred)
-                status.post(channel.store, channel.rank)
+                blocked = frozen >= _DEADLOCK and since is None and _in_collective(stack[-1])
+                counts = foreign_collectives(self._channels)
+                foreign = {str(group.group_name): count for group, count in counts.items()}
+                status = replace(channel.status(), place=_place(stack), foreign=foreign, error=self.deferred)
+                replace(status, blocked=blocked).post(channel.store, channel.rank)
                 if since is not None and time.monotonic() - since > next_report:
                     self._report(time.monotonic() - since)
                     next_report *= 2
                 self._show_deferred()
-                if channel.call and since is None and frozen >= _DEADLOCK:
-                    self._unblock()
+                if frozen >= _DEADLOCK and channel.call and (fault := channel.posted_fault()):
+                    self._follow(fault, blocked)
+                elif blocked:
+                    self._break_deadlock(counts)
 
     def _report(self, seconds: float) -> None:
         channel = self._channel
@@ -91,37 +98,44 @@ class Watchdog:
             self._shown = error
             log.error("fzero: rank %d waits for the others to hear that it raised %s", error.rank, error.text)
 
-    def _unblock(self) -> None:
-        """Frees this rank from a collective, outside fzero's own waits, that another rank will never join."""
-        channel, foreign = self._channel, {group: count for group, count in self.foreign().items() if count}
-        if fault := channel.posted_fault():
-            blocked = list(foreign)
+    def _follow(self, fault: Fault, blocked: bool) -> None:
+        """Another rank has left the call. This frees this one from the waits that hanging up does not end."""
+        channel = self._channel
+        if (fault.call, fault.number) == (channel.call, channel.number):
             channel.abort(fault.error())
-            if channel.issued > fault.issued:  # the device waits in one of fzero's
-                blocked += channel.device_groups.values()
-        else:
-            statuses = read_statuses(channel.store, channel.size) if foreign else {}
-            absent = [
-                (group, rank)
-                for group, count in foreign.items()
-                for rank in dist.get_process_group_ranks(group)
-                if (s := statuses.get(rank))
-                and s.recent
-                and s.waiting
-                and s.foreign.get(group.group_name, 0) < count
-            ]
-            if not absent:
-                return
-            blocked, rank = [group for group, _ in absent], absent[0][1]
-            error = FzeroError(
-                f"rank {channel.rank} is blocked in a collective of torch.distributed inside {channel.call}, "
-                f"which rank {rank} has not joined: it has no batch, took another branch, or needs a weight "
-                "first. Use fz.collectives, which allow for that"
-            )
-            channel.abort(error, report=statuses[rank].error)
-        for group in set(blocked):
-            hang_up(group)
-            abort_group(group)
+            _close(group for group, count in self.foreign().items() if count and blocked)
+            if channel.issued > fault.issued:
+                _close(channel.device_groups.values())
+
+    def _break_deadlock(self, counts: dict[dist.ProcessGroup, int]) -> None:
+        """Ends a collective of the caller's, if its other ranks are blocked too or wait for fzero instead."""
+        channel = self._channel
+        statuses = read_statuses(channel.store, channel.size)
+        stuck = {rank: s for rank, s in statuses.items() if s.recent and (s.waiting or s.blocked)}
+        for group, count in counts.items():
+            ranks = dist.get_process_group_ranks(group)
+            if not stuck.keys() >= set(ranks):
+                continue
+            for rank in ranks:
+                if stuck[rank].waiting and stuck[rank].foreign.get(group.group_name, 0) < count:
+                    error = FzeroError(
+                        f"rank {channel.rank} is blocked in a collective of torch.distributed, which rank "
+                        f"{rank} has not joined, as it is waiting in {stuck[rank].call}. In a loss, "
+                        "that rank may have no batch, or need a weight first; fz.collectives allow for both"
+                    )
+                    channel.abort(error, victim=stuck[rank])
+                    log.error("fzero: ending a collective of torch.distributed: %s", channel.cause)
+                    return _close([group])
+
+
+def _close(groups: Iterable[dist.ProcessGroup]) -> None:
+    for group in list(groups):
+        hang_up(group)
+        briefly(partial(abort_group, group))  # one NCCL group may wait for another to be aborted
+
+
+def _in_collective(frame: traceback.FrameSummary) -> bool:
+    return frame.filename.startswith(str(Path(dist.__file__).parent)) or ".wait(" in (frame.line or "")
 
 
 def _place(stack: traceback.StackSummary) -> str:

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from fzero.comm.agenda import Rounds
@@ -15,10 +14,10 @@ from fzero.errors import FzeroError
 from fzero.grads.batch import to_device
 from fzero.grads.handle import GradHandle, Outcome
 from fzero.grads.hooks import TensorHooks
-from fzero.grads.loss import LossSums, read_loss
+from fzero.grads.loss import Loss, LossSums, read_loss
 from fzero.grads.phases import phase
 from fzero.grads.reduce import Reducer
-from fzero.grads.weighting import Weighting
+from fzero.grads.weighting import Weighting, may_communicate
 from fzero.params.context import CallContext
 from fzero.params.dtype_hint import dtype_hint
 from fzero.storage.device import seeded
@@ -42,7 +41,9 @@ class Backward:
         self._counted = self._differentiable = False
         self._begun = 0  # microbatches
         reductions = (how for view in self._views for how in view.store.plan.reductions.values())
-        self._communicates = context.lazy or not all(how.in_place for how in reductions)
+        self._communicates = (
+            context.lazy or self._weighting.guesses or not all(r.in_place for r in reductions)
+        )
 
     def run(self, microbatches: Sequence[Any]) -> list[GradHandle]:
         memory = dict(self._lead.history.rounds)
@@ -82,28 +83,29 @@ class Backward:
             self._sums.add(loss)
             trees = zip(self._views, params, strict=True)
             after = [view.buffers.snapshot(context.buffer_slots, tree) for view, tree in trees]
-            # After a collective, other ranks' losses depend on this microbatch, even if it counts nothing.
-            matters = 1.0 if self._collectives() != collectives else loss.count
-            seed, weight = self._weighting.weigh(loss.count, matters)
-            self._counted |= isinstance(loss.count, Tensor) or loss.count > 0
-            if loss.total.requires_grad and (isinstance(matters, Tensor) or matters > 0):
+            # Other ranks' losses may then depend on this microbatch, even if it counts nothing itself.
+            crosses_ranks = self._collectives() != collectives and may_communicate(loss.total)
+            counts = isinstance(loss.count, Tensor) or loss.count > 0
+            self._counted |= counts
+            if crosses_ranks or (counts and loss.total.requires_grad):
                 with phase("backward"):
-                    self._backward(loss.total, seed, weight)
+                    self._backward(loss, crosses_ranks)
         # Recomputation has updated running statistics a second time.
         for view, new, old in zip(self._views, after, before, strict=True):
-            view.buffers.keep(context.buffer_slots, matters, new, old)
+            view.buffers.keep(context.buffer_slots, 1.0 if crosses_ranks else loss.count, new, old)
 
     def _collectives(self) -> int:
         """How many collectives the loss has made so far, with fzero or by itself."""
         foreign = self._context.agenda.control.foreign_collectives()
         return self._context.meetings().joined + sum(foreign.values())
 
-    def _backward(self, total: Tensor, seed: Tensor, weight: Tensor | float) -> None:
+    def _backward(self, loss: Loss, crosses_ranks: bool) -> None:
         self._differentiable = True
+        seed, weight = self._weighting.weigh(loss.count, crosses_ranks)
         with ExitStack() as stack:
             for view, reducer in zip(self._views, self._reducers, strict=True):
                 stack.enter_context(reducer.buckets.collecting(weight / view.store.plan.sharding.predivide))
-            total.backward(seed.to(total))
+            loss.total.backward(seed.to(loss.total))
 
     def _ballot(self) -> dict[str, int]:
         """What the ranks compare when their last round ends."""
@@ -115,13 +117,13 @@ class Backward:
             "arrived": any(reducer.buckets.any_arrived for reducer in self._reducers),
             "hooks": self._hooks.digest,
             "microbatches": self._begun,
-            "foreign": sum(count for group, count in foreign.items() if group is dist.group.WORLD),
+            "foreign": sum(foreign.values()),
         }
 
     def _check_ballots(self) -> None:
         votes = self._context.agenda.votes
-        # NCCL does not block the host, so it would pair such a collective with one of the next step.
-        if not votes["foreign"].agreed and not votes["microbatches"].agreed:
+        uneven = votes["foreign"].high and not votes["microbatches"].agreed
+        if uneven and self._context.agenda.control.abort_unmatched():
             problem = "the loss calls torch.distributed, but the ranks have different numbers of microbatches"
             raise on_all_ranks(FzeroError(f"{problem}; use fz.collectives, which allow for that"))
         if not votes["aux"].agreed:
@@ -136,12 +138,11 @@ class Backward:
         """Sums the loss, the count, `aux` and the squares over the ranks, in one all-reduce."""
         own = self._sums.vector
         had_data = own[LossSums.COUNT] > 0
-        # Only a rank with data is sure to know the divisor, so its mean over those ranks is taken.
-        parts = [own, torch.stack([had_data.to(own.dtype), had_data * self._weighting.divisor]), *squares]
+        parts = [own, *squares]
         self._lead.topology.world.all_reduce(joined := torch.cat(parts))()
-        sums, (ranks_with_data, divisors), *squares = joined.split([len(part) for part in parts])
+        sums, *squares = joined.split([len(part) for part in parts])
         count, scale, handles = sums[LossSums.COUNT], self._weighting.scale, []
-        factor = torch.where(count > 0, divisors / ranks_with_data / (count * scale), 0.0)
+        factor = torch.where(count > 0, self._weighting.divisor / (count * scale), 0.0)
         for view, leaf_squares in zip(self._views, squares, strict=True):
             loss, aux = self._sums.means(sums, view.store.plan.report_dtype)
             buffers = view.buffers.merge(had_data)

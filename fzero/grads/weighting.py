@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fzero.comm.agenda import Task
 from fzero.comm.meetings import Wish
-from fzero.lowering.plan import Plan
 from fzero.params.context import CallContext
 
 Number = Tensor | float  # on the device, or on the host
@@ -13,43 +13,53 @@ Number = Tensor | float  # on the device, or on the host
 class Weighting:
     """Backward runs on total · scale / n, and each gradient is multiplied by n again as it enters a bucket.
 
-    Collectives in the loss add up terms of several ranks, so all ranks must use one n. It is 1, except in
-    fp16, where it is the largest count of any rank: gradients then stay in range at any number of tokens.
-    Sums that are kept in fp16 are also divided by `divisor`, a guess of Σcount.
+    n is the microbatch's count, so that fp16 holds its gradients at any number of tokens. But a collective in
+    the loss adds up terms of several ranks, which must then share one n: the mean of their counts.
+
+    Sums that are kept in fp16 are also divided by `divisor`, a guess of Σcount that all ranks share.
     """
 
     def __init__(self, context: CallContext, most_microbatches: int) -> None:
-        self._context = context
         stores = [view.store for view in context.views if view.bindings.training]
+        self._context, self._most, self._topology = context, most_microbatches, stores[0].topology
         self.scale = torch.stack([store.counters.loss_scale for store in stores]).min()
         reductions = [(unit, how) for store in stores for unit, how in store.plan.reductions.items()]
-        self._sums_in_fp16 = any(torch.float16 in (u.policy.grad_dtype, how.dtype) for u, how in reductions)
-        self._in_fp16 = self._sums_in_fp16 or any(_in_fp16(view.store.plan) for view in context.views)
-        self._microbatches = most_microbatches * stores[0].plan.world_size
-        self.divisor = torch.full_like(self.scale, not self._sums_in_fp16)  # 0 until something has counted
+        self.guesses = any(torch.float16 in (unit.policy.grad_dtype, how.dtype) for unit, how in reductions)
+        self.divisor = torch.full_like(self.scale, not self.guesses)  # 0 until something has counted
+        self._own_guess: Number = 0.0
+        self._guessing = context.agenda.add(Task(self._guess))
 
-    def weigh(self, count: Number, matters: Number) -> tuple[Tensor, Number]:
-        """The seed of a microbatch's backward, and the weight of its gradients. Every microbatch asks."""
-        n: Number = 1.0
-        if self._in_fp16:
-            n = torch.zeros_like(self.scale) + count
-            if not self._context.agenda.control.alone:
-                n = self._context.meetings().join(Wish.MAX, n.view(1, 1)).values[0, 0]
-        seed = torch.zeros_like(self.scale) + _if_positive(count, self.scale / n)
-        if self._sums_in_fp16:
-            self.divisor = torch.where(self.divisor > 0, self.divisor, n * self._microbatches)
-            n = _if_positive(self.divisor, n / self.divisor)
-        return seed, _if_positive(matters, n)  # a weight of 0 also wipes out NaN
+    def weigh(self, count: Number, crosses_ranks: bool) -> tuple[Tensor, Number]:
+        """The seed of a backward, and the weight of its gradients. A weight of 0 wipes out NaN."""
+        n, zero = count, torch.zeros_like(self.scale)
+        if crosses_ranks:
+            counts = self._context.meetings().join(Wish.COUNT, (zero + count).view(1, 1))
+            n = counts.values[0, 0] / counts.ranks
+        seed = torch.where(zero + count > 0, self.scale / n, 0.0) if _may_be_zero(count) else self.scale / n
+        if not self.guesses:
+            return seed, n
+        self._own_guess = n * self._most
+        self._context.agenda.need(self._guessing)
+        self._own_guess = 0.0
+        return seed, torch.where(self.divisor > 0, n / self.divisor, 0.0)
+
+    def _guess(self) -> None:
+        total = torch.zeros_like(self.divisor) + self._own_guess
+        self._topology.data.all_reduce(total)()
+        self.divisor = torch.where(self.divisor > 0, self.divisor, total)
 
 
-def _in_fp16(plan: Plan) -> bool:
-    """A loss scale is also a sign of it: the loss may have an autocast of its own."""
-    dtypes = {plan.precision.dtype, *(unit.policy.dtype for unit in plan.units)}
-    return torch.float16 in dtypes or plan.precision.loss_scale.maximum != 1
+def _may_be_zero(count: Number) -> bool:
+    return isinstance(count, Tensor) or count == 0
 
 
-def _if_positive(test: Number, value: Number) -> Number:
-    """`value` if `test` is above 0, and otherwise 0. A test on the device is not read."""
-    if isinstance(test, Tensor):
-        return torch.where(test > 0, torch.zeros_like(test) + value, 0.0)
-    return value if test > 0 else 0.0
+def may_communicate(total: Tensor) -> bool:
+    """Whether the backward of `total` could make a collective. Only custom autograd functions do."""
+    seen, nodes = set(), [total.grad_fn]
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen:
+            if isinstance(node, torch.autograd.function.BackwardCFunction) or "CppNode" in node.name():
+                return True
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False

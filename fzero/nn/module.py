@@ -23,7 +23,7 @@ from fzero.nn.constructors import may_initialize
 from fzero.nn.initializers import initialize
 from fzero.nn.skeleton import Skeleton, is_compiled
 from fzero.nn.unsupported import NewState, check_module
-from fzero.params.context import current_call
+from fzero.params.context import current_context
 from fzero.params.lazy import Lazy, materialized
 from fzero.params.traits import copy_traits
 from fzero.params.views import Bindings, Bound, BufferSlot, ParamView
@@ -211,7 +211,7 @@ def _meta(tensor: Tensor) -> Tensor:
 def _bindings(tensors: list[Tensor]) -> Bindings | None:
     """Those of the state that lent the tensors. For tensors derived from them, those of the running call."""
     lent = next((x.bindings for x in tensors if isinstance(x, ParamView) and x.bindings), None)
-    call = current_call.get()
+    call = current_context()
     return lent or (call.views[0].bindings if call else None)
 
 

@@ -4,7 +4,6 @@ import operator
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 import optree
@@ -18,7 +17,13 @@ from fzero.params.views import BufferSlot
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of
 
-current_call: ContextVar["CallContext | None"] = ContextVar("current_call", default=None)
+
+def current_context() -> "CallContext | None":
+    """That of the innermost call on this thread that is lending weights."""
+    call = Call.innermost()
+    while call and call.context is None:
+        call = call.outer
+    return call.context if call else None
 
 
 def is_state(node: object) -> bool:
@@ -57,7 +62,8 @@ class CallContext(ExitStack):
                 self.callback(self.views[-1].close)
         self._meetings: Meetings | None = None
         self._read_only = self.views[len(stores) :]
-        self.callback(current_call.reset, current_call.set(self))
+        Call.current().context = self
+        self.callback(setattr, Call.current(), "context", None)
         # Backward would otherwise run on the device's own thread, where recomputation cannot see this call.
         self.enter_context(torch.autograd.set_multithreading_enabled(False))
 

@@ -3,7 +3,9 @@
 import time
 import warnings
 from functools import partial
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -72,3 +74,100 @@ def check_unjoined(how):
 @pytest.mark.parametrize("how", ["raises", "has no batch"])
 def test_a_rank_that_never_joins_torchs_collective_ends_the_step_with_the_true_cause(ranks, how):
     ranks(2, check_unjoined, how)
+
+
+def check_failing_loader():
+    group = dist.new_group()
+
+    def batches():
+        with np.errstate(all="ignore"):  # a generator may hold a context variable across its yields
+            yield 1
+        if fz.rank() == 1:
+            raise OSError("the first error")
+        dist.barrier(group)
+
+    with mock.patch.dict("os.environ", FZERO_WARN_AFTER="1"), pytest.raises(OSError, match="the first error"):
+        list(fz.lockstep(batches()))
+    assert list(fz.lockstep([1, 2])) == [1, 2]
+
+
+def test_a_loader_that_fails_while_another_is_in_torchs_collective_shows_its_error(ranks):
+    ranks(2, check_failing_loader)
+
+
+def check_uneven_sends():
+    def total(x):
+        if fz.rank() == 0:
+            for peer in (1, 2):
+                dist.send(torch.ones(1), peer)
+            time.sleep(2.5)
+        else:
+            dist.recv(torch.ones(1), 0)
+        return x
+
+    tx = fz.sgd(1.0)
+    step, state = (
+        fz.make_step(tx, lambda p, _: total(p["w"] * 3)),
+        fz.init(tx, {"w": torch.ones(())}, device="cpu"),
+    )
+    with mock.patch.dict("os.environ", FZERO_WARN_AFTER="0.5"):
+        assert step(state, None)[0].params["w"] == -2
+
+
+def test_a_slow_rank_that_has_sent_more_than_the_others_is_no_deadlock(ranks):
+    ranks(3, check_uneven_sends)
+
+
+def check_queued_collective(how):
+    """As on NCCL, the collective does not block the host, so the ranks do reach their vote."""
+    group, aborted = dist.new_group(), []
+    state, step = start(lambda x: (dist.all_reduce(torch.ones(1), group=group, async_op=True), x)[1])
+    batch, text = (
+        (None, "the first error") if how == "raises" else (fz.Microbatches([]), "numbers of microbatches")
+    )
+    with (
+        mock.patch("fzero.comm.job.queues", return_value=True),
+        mock.patch("fzero.comm.control.abort_group", aborted.append),
+        pytest.raises(fz.FzeroError, match=text),
+    ):
+        step(state, batch if fz.rank() == 1 else 1)
+    assert aborted == [group]
+    if fz.rank() == 1:
+        dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.parametrize("how", ["raises", "has no batch"])
+def test_a_queued_collective_that_a_rank_never_joined_is_aborted_on_all(ranks, how):
+    ranks(2, check_queued_collective, how)
+
+
+class AddAuxiliaryLoss(torch.autograd.Function):
+    """As in mixture-of-experts code: it trains `extra` as if that had been added to the mean loss."""
+
+    @staticmethod
+    def forward(ctx, x, extra):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, torch.ones(())
+
+
+def check_no_differentiable_collective():
+    def injecting(params, count):
+        return fz.Loss(AddAuxiliaryLoss.apply(0 * params["w"], 2 * params["w"]), count)
+
+    def logging(params, count):
+        dist.all_reduce(torch.ones(1))
+        return fz.Loss(params["w"] * count * 2 / count * count, count)  # NaN where nothing counts
+
+    tx = fz.sgd(1.0)
+    for loss_fn, counts in ((injecting, (10, 90)), (logging, (0, 90))):
+        state, _ = fz.make_step(tx, loss_fn)(
+            fz.init(tx, {"w": torch.ones(())}, device="cpu"), counts[fz.rank()]
+        )
+        assert state.params["w"] == pytest.approx(-1)
+
+
+def test_injected_gradients_and_collectives_for_logging_leave_the_weights_of_microbatches_alone(ranks):
+    ranks(2, check_no_differentiable_collective)
