@@ -19,7 +19,8 @@ from fzero.errors import FzeroError, check_count
 from fzero.extras.breakdown import Gauge, Timer
 from fzero.extras.logs import PREFIX, Csv, TensorBoard, writable
 from fzero.grads import phases
-from fzero.layout.tree import Leaf, dotted, flatten
+from fzero.layout.nodes import dotted, flatten
+from fzero.layout.tree import Leaf
 from fzero.state.train_state import TrainState, store_of
 from fzero.storage.device import is_idle
 from fzero.update.commit import Metrics

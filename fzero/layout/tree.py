@@ -15,6 +15,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fzero.errors import FzeroError
 from fzero.layout.carried import Carried
+from fzero.layout.nodes import dotted, flatten
 from fzero.layout.overlaps import overlaps
 
 Kind = Literal["trained", "frozen", "buffer"]
@@ -170,18 +171,6 @@ class Tree:
     def in_order(self, paths: Sequence[str]) -> "Tree":
         by_path = {leaf.path: leaf for leaf in self.leaves}
         return replace(self, leaves=tuple(by_path[path] for path in paths))
-
-
-def dotted(keys: Iterable[object]) -> str:
-    return ".".join(str(key) for key in keys)
-
-
-def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[tuple[Any, ...]], list[Any], optree.PyTreeSpec]:
-    """Keys, leaves and structure. Named tuples give their field names, and dicts keep their order."""
-    with optree.dict_insertion_ordered(True, namespace="fzero"):
-        accessors, values, treespec = optree.tree_flatten_with_accessor(tree, is_leaf, namespace="fzero")
-    keys = [tuple(getattr(step, "field", step.entry) for step in each) for each in accessors]
-    return keys, values, treespec
 
 
 def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:

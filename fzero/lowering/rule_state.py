@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.nodes import dotted, flatten
 from fzero.layout.spec import Memory, memory_of
-from fzero.layout.tree import dotted, flatten
 from fzero.layout.units import Location, Unit
 from fzero.lowering.rules import BoundRule
 from fzero.transforms.rules import UserRule
