@@ -34,6 +34,7 @@ SECTIONS = {
         "fzero.params",
         "fzero.state",
     ),
+    "Rules": "fzero.optim",
     "Collectives": "fzero.collectives",
     "Checkpoints": "fzero.checkpoint",
     "Configs": "fzero.interop",
@@ -127,6 +128,7 @@ def entry(name, value):
 
 def page():
     names = dict(itertools.chain(exported(), exported(fzero_kernels, "fzero_kernels")))
+    del names["fz.optim.chain"], names["fz.optim.partition"]  # the same as `fz.chain` and `fz.partition`
     names |= {cls.__name__: cls for cls in results() if cls not in names.values()}
     sections = {title: [] for title in ["States and steps", "Transforms", "Specs and leaves", *SECTIONS]}
     for name in sorted(names, key=str.lower):

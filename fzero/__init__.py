@@ -11,6 +11,7 @@ try:
     from fzero.api.evaluate import evaluate, mean_loss
     from fzero.api.init import init
     from fzero.api.lockstep import lockstep
+    from fzero.api.rechain import rechain
     from fzero.api.step import apply_gradients, make_step, value_and_grad
     from fzero.api.unshard import full_params, unshard
     from fzero.comm.job import rank, world_size
@@ -23,20 +24,23 @@ try:
     from fzero.params.lazy import materialize
     from fzero.state.train_state import TrainState
     from fzero.transforms import schedules
+    from fzero.transforms.functions import elementwise, rule
+    from fzero.transforms.hyperparams import Hyperparam
     from fzero.transforms.optimizers import adam, adamw, lamb, sgd
+    from fzero.transforms.partition import partition
     from fzero.transforms.precision import DynamicScale, mixed_precision
+    from fzero.transforms.protocol import Rule
     from fzero.transforms.recipe import (
         Transform,
         accumulate,
         capture_update,
         chain,
-        clip,
         merge_buffers,
-        partition,
         skip_limit,
     )
-    from fzero.transforms.rules import elementwise, ema, muon, rule
+    from fzero.transforms.rules import clip, ema, muon
     from fzero.transforms.sharding import shard_optimizer
+    from fzero.transforms.tile import Tile
     from fzero.update.commit import Metrics
 finally:
     if _collecting:
@@ -50,13 +54,16 @@ __all__ = [
     "Frozen",
     "FzeroError",
     "Host",
+    "Hyperparam",
     "Loss",
     "Metrics",
     "Microbatches",
     "RankError",
     "Replicated",
+    "Rule",
     "ShardSpec",
     "Sharded",
+    "Tile",
     "TrainState",
     "Transform",
     "accumulate",
@@ -75,6 +82,7 @@ __all__ = [
     "from_deepspeed",
     "from_module",
     "from_ort",
+    "from_torch",
     "full_params",
     "init",
     "lamb",
@@ -86,9 +94,11 @@ __all__ = [
     "merge_buffers",
     "mixed_precision",
     "muon",
+    "optim",
     "partition",
     "plan",
     "rank",
+    "rechain",
     "rule",
     "save",
     "schedules",
@@ -108,15 +118,18 @@ _LAZY = {
     "extras": "fzero.extras",
     "from_deepspeed": "fzero.interop",
     "from_ort": "fzero.interop",
+    "from_torch": "fzero.optim.torch_rule",
     "load": "fzero.checkpoint",
+    "optim": "fzero.optim",
     "plan": "fzero.planner",
     "save": "fzero.checkpoint",
 }
 
 if TYPE_CHECKING:
-    from fzero import collectives, extras
+    from fzero import collectives, extras, optim
     from fzero.checkpoint import aggregate, load, save
     from fzero.interop import from_deepspeed, from_ort
+    from fzero.optim.torch_rule import from_torch
     from fzero.planner import plan
 else:
 

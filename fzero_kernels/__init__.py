@@ -3,9 +3,11 @@
 from fzero_kernels.lists import TensorList
 from fzero_kernels.ops import (
     adam_,
+    average_,
     lamb_,
     lamb_apply_,
     lamb_moments_,
+    lion_,
     norm,
     scale_into_,
     sgd_,
@@ -16,9 +18,11 @@ from fzero_kernels.ops import (
 __all__ = [
     "TensorList",
     "adam_",
+    "average_",
     "lamb_",
     "lamb_apply_",
     "lamb_moments_",
+    "lion_",
     "norm",
     "scale_into_",
     "sgd_",

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 import torch
 
 from fzero_kernels.formulas import Coefficients, Kernel
+from fzero_kernels.lists import DROPPED_BITS
 
 _LANES = 16
 _PREFETCH_BYTES = 1024
@@ -102,6 +103,16 @@ class _Loop:
         self.lines.append(f"store {self.of(kind)} {value}, ptr {self._at(name)}, {how}")
         return self._widen(value, kind)
 
+    def dither(self, name: str, value: _Value, offset: _Value) -> _Value:
+        if not (dropped := DROPPED_BITS.get(self.dtypes[name])):
+            return value
+        offset = self._bits("lshr", self._cast("fptosi", offset, "float", "i32"), 16 - dropped)
+        bits = self.emit(f"add {self.of('i32')} {self._cast('bitcast', value, 'float', 'i32')}, {offset}")
+        rounded = self._cast("bitcast", self._bits("and", bits, -(1 << dropped)), "i32", "float")
+        return self._select(
+            self.emit(f"fcmp uno {self.of('float')} {value}, {value}"), "float", value, rounded
+        )
+
     def ratio(self) -> _Value:
         return self._ratio
 
@@ -116,6 +127,12 @@ class _Loop:
 
     def sqrt(self, value: _Value) -> _Value:
         return self._call("sqrt", "float", value)
+
+    def sign(self, value: _Value) -> _Value:
+        is_signed = self.emit(f"fcmp one {self.of('float')} {value}, zeroinitializer")
+        return self._select(
+            is_signed, "float", self._call("copysign", "float", "splat (float 1.0)", value), value
+        )
 
     def maximum(self, a: _Value, b: _Value) -> _Value:
         return self._call("maximum", "float", a, b)

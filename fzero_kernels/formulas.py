@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Protocol
 from torch import Tensor
 
 Scalar = float | Tensor
+# Its multiples, modulo 1, spread more evenly than random numbers: rounding errors cancel within a few steps.
+GOLDEN = 0.6180339887498949
 
 
 class Hyper(NamedTuple):
@@ -37,6 +39,7 @@ class Coefficients(NamedTuple):
     shrink: Any  # 1 - lr * weight_decay
     history: Any  # zero when SGD has no past to average with
     inner_eps: Any  # eps / root2 ** 2
+    dither: Any  # a whole number below 2 ** 16 that changes with each step
 
 
 def coefficients(hyper: Any, unbias: bool) -> Coefficients:
@@ -44,9 +47,17 @@ def coefficients(hyper: Any, unbias: bool) -> Coefficients:
     _, scale, step, lr, beta1, beta2, eps, decay = hyper
     unbias1, unbias2 = (1 / (1 - beta1**step), 1 / (1 - beta2**step)) if unbias else (1.0, 1.0)
     root2, shrink, history, inner_eps = unbias2**0.5, 1 - lr * decay, (step - 1) * beta1, eps / unbias2
-    return Coefficients(
-        scale, lr, beta1, beta2, eps, decay, 1 - beta1, 1 - beta2, unbias1, root2, shrink, history, inner_eps
+    derived = (
+        1 - beta1,
+        1 - beta2,
+        unbias1,
+        root2,
+        shrink,
+        history,
+        inner_eps,
+        step * GOLDEN % 1 * 65536 // 1,
     )
+    return Coefficients(scale, lr, beta1, beta2, eps, decay, *derived)
 
 
 class Elements(Protocol):
@@ -57,6 +68,12 @@ class Elements(Protocol):
     def store(self, name: str, value: Any) -> Any:
         """Writes the value, and returns it as it was rounded."""
 
+    def dither(self, name: str, value: Any, offset: Any) -> Any:
+        """Rounds to the list's precision, away from zero with a probability that keeps the mean.
+
+        Rounded to nearest, a 16-bit moment never moves by less than half of its last bit, and stops decaying.
+        """
+
     def ratio(self) -> Any:
         """This tensor's trust ratio."""
 
@@ -64,6 +81,7 @@ class Elements(Protocol):
         """Adds the square of each value to a float64 sum of its own for this tensor."""
 
     def sqrt(self, value: Any) -> Any: ...
+    def sign(self, value: Any) -> Any: ...
     def maximum(self, a: Any, b: Any) -> Any: ...
     def if_zero(self, test: Any, then: Any, otherwise: Any) -> Any: ...
 
@@ -104,18 +122,30 @@ def adam(x: Elements, k: Coefficients, decoupled: bool) -> None:
         g = g + p * k.weight_decay
     mu, nu = _moments(x, k, g)
     x.store("mus", mu)
-    x.store("nus", nu)
+    x.store("nus", x.dither("nus", nu, k.dither))
     if x.has("max_nus"):
         nu = x.maximum(x.load("max_nus"), nu)
         x.store("max_nus", nu)
     _store_params(x, p - _direction(x, k, mu, nu, False) * k.lr)
 
 
+def lion(x: Elements, k: Coefficients, _: bool) -> None:
+    mu, g = x.load("mus"), x.load("grads") * k.scale
+    direction = x.sign(mu * k.beta1 + g * k.rest1)
+    x.store("mus", x.dither("mus", mu * k.beta2 + g * k.rest2, k.dither))
+    _store_params(x, x.load("params") * k.shrink - direction * k.lr)
+
+
+def average(x: Elements, k: Coefficients, _: bool) -> None:
+    mean = x.load("averages")
+    x.store("averages", mean + (x.load("params") - mean) * k.rest1)
+
+
 def lamb_moments(x: Elements, k: Coefficients, eps_inside_sqrt: bool) -> None:
     p = x.load("params")
     mu, nu = _moments(x, k, x.load("grads") * k.scale)
     # The rounded moments, because those are what `lamb_apply` will read.
-    mu, nu = x.store("mus", mu), x.store("nus", nu)
+    mu, nu = x.store("mus", mu), x.store("nus", x.dither("nus", nu, k.dither))
     x.sum_squares(p, _direction(x, k, mu, nu, eps_inside_sqrt) + p * k.weight_decay)
 
 

@@ -29,7 +29,7 @@ if HAS_TRITON:
     _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 CHUNK = 1 << 13
-_SLOTS = {"params": 0, "grads": 1, "mus": 2, "momenta": 2, "nus": 3, "max_nus": 4, "copies": 5}
+_SLOTS = {"params": 0, "grads": 1, "mus": 2, "momenta": 2, "averages": 2, "nus": 3, "max_nus": 4, "copies": 5}
 
 
 def accepts(device: torch.device) -> bool:

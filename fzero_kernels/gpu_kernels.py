@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from fzero_kernels.formulas import Coefficients
+from fzero_kernels.formulas import GOLDEN, Coefficients
 
 # Eight elements for each of 128 threads, so that 16-bit loads are 16 bytes wide too.
 BLOCK = tl.constexpr(1024)
@@ -15,6 +15,7 @@ PARAMS, GRADS, MUS, NUS, MAX_NUS, COPIES = (tl.constexpr(slot) for slot in range
 ABSENT = tl.constexpr(tl.int8)
 # The table that `derive` writes has the coefficients, then the skip flag.
 SKIP = tl.constexpr(len(Coefficients._fields))
+STRIDE = tl.constexpr(GOLDEN)
 
 
 @triton.jit
@@ -38,6 +39,15 @@ def _store(pointer, at, mask, value):
         narrow = value.to(pointer.dtype.element_ty)
         tl.store(pointer + at, narrow, mask)
         value = narrow.to(tl.float32)
+    return value
+
+
+@triton.jit
+def _dither(pointer, value, offset):
+    if pointer.dtype.element_ty != tl.float32:
+        DROPPED: tl.constexpr = 16 if pointer.dtype.element_ty == tl.bfloat16 else 13
+        bits = value.to(tl.int32, bitcast=True) + (offset.to(tl.int32) >> (16 - DROPPED))
+        value = tl.where(value != value, value, (bits >> DROPPED << DROPPED).to(tl.float32, bitcast=True))
     return value
 
 
@@ -92,8 +102,24 @@ def adam(x, at, mask, k, ratio, DECOUPLED: tl.constexpr):
         peak = tl.maximum(_load(x[MAX_NUS], at, mask), nu, tl.PropagateNan.ALL)
         _store(x[MAX_NUS], at, mask, peak)
     _store(x[MUS], at, mask, mu)
-    _store(x[NUS], at, mask, nu)
+    _store(x[NUS], at, mask, _dither(x[NUS], nu, k.dither))
     return _store_params(x, at, mask, p - _direction(k, mu, peak, False) * k.lr), g
+
+
+@triton.jit
+def lion(x, at, mask, k, ratio, _: tl.constexpr):
+    mu = _load(x[MUS], at, mask)
+    g = _load(x[GRADS], at, mask) * k.scale
+    _store(x[MUS], at, mask, _dither(x[MUS], mu * k.beta2 + g * k.rest2, k.dither))
+    blend = mu * k.beta1 + g * k.rest1
+    sign = tl.where(blend > 0, 1.0, tl.where(blend < 0, -1.0, blend))
+    return _store_params(x, at, mask, _load(x[PARAMS], at, mask) * k.shrink - sign * k.lr), g
+
+
+@triton.jit
+def average(x, at, mask, k, ratio, _: tl.constexpr):
+    mean = _load(x[MUS], at, mask)
+    return _store(x[MUS], at, mask, mean + (_load(x[PARAMS], at, mask) - mean) * k.rest1), mean
 
 
 @triton.jit
@@ -101,7 +127,7 @@ def lamb_moments(x, at, mask, k, ratio, EPS_INSIDE_SQRT: tl.constexpr):
     p = _load(x[PARAMS], at, mask)
     mu, nu = _moments(x, at, mask, k, _load(x[GRADS], at, mask) * k.scale)
     mu = _store(x[MUS], at, mask, mu)
-    nu = _store(x[NUS], at, mask, nu)
+    nu = _store(x[NUS], at, mask, _dither(x[NUS], nu, k.dither))
     return p, _direction(k, mu, nu, EPS_INSIDE_SQRT) + p * k.weight_decay
 
 
@@ -145,7 +171,7 @@ def sweep(
             tl.load(derived), tl.load(derived + 1), tl.load(derived + 2), tl.load(derived + 3),
             tl.load(derived + 4), tl.load(derived + 5), tl.load(derived + 6), tl.load(derived + 7),
             tl.load(derived + 8), tl.load(derived + 9), tl.load(derived + 10), tl.load(derived + 11),
-            tl.load(derived + 12),
+            tl.load(derived + 12), tl.load(derived + 13),
         )  # fmt: skip
     ratio = 1.0
     if ratios is not None:
@@ -212,10 +238,11 @@ def derive(derived, skip, scale, step, lr, beta1, beta2, eps, weight_decay, UNBI
     """`formulas.coefficients` on the device, so that the host never reads a scalar."""
     t, rate, b1, b2, decay = _scalar(step), _scalar(lr), _scalar(beta1), _scalar(beta2), _scalar(weight_decay)
     unbias2 = _unbias(b2, t, UNBIAS)
+    turns = t * tl.full((), STRIDE, tl.float64)
     values = (
         _scalar(scale), rate, b1, b2, _scalar(eps), decay, 1 - b1, 1 - b2,
         _unbias(b1, t, UNBIAS), tl.sqrt(unbias2), 1 - rate * decay, (t - 1) * b1, _scalar(eps) / unbias2,
-        _scalar(skip),
+        tl.floor((turns - tl.floor(turns)) * 65536), _scalar(skip),
     )  # fmt: skip
     for index in tl.static_range(SKIP + 1):
         tl.store(derived + index, values[index].to(tl.float32))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 _FUSED_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
+DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of float32's mantissa
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _OPTIONAL = frozenset({"momenta", "max_nus", "copies"})
 
@@ -33,6 +34,15 @@ def widest_dtype(device: torch.device) -> torch.dtype:
     except (RuntimeError, TypeError):
         return torch.float32
     return torch.float64
+
+
+def as_real(value: Any) -> Any:
+    """A complex tensor as pairs of real numbers, which is how torch.optim treats it."""
+    return (
+        torch.view_as_real(value.resolve_conj())
+        if isinstance(value, Tensor) and value.is_complex()
+        else value
+    )
 
 
 def address(tensor: Tensor) -> int:
@@ -61,7 +71,7 @@ class TensorList(Sequence[Tensor]):
             raise ValueError(
                 f"{name} is {'None' if tensors is None else 'a single tensor'}; pass a list of tensors"
             )
-        self._tensors = tuple(tensors)
+        self._tensors = tuple(map(as_real, tensors))
         first = self._tensors[0] if self._tensors else None
         self.dtype = getattr(first, "dtype", torch.float32)
         self.device = getattr(first, "device", torch.device("cpu"))

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fzero_kernels import formulas
 from fzero_kernels.formulas import Hyper, Kernel, Scalar
-from fzero_kernels.lists import TensorList, fusable, matched, widest_dtype
+from fzero_kernels.lists import TensorList, as_real, fusable, matched, widest_dtype
 
 Backend = Literal["cpu", "triton", "torch"] | None
 Tensors = Sequence[Tensor]
@@ -120,6 +120,48 @@ def sgd_(
     _run(Kernel(formulas.sgd, nesterov), lists, hyper, backend)
 
 
+def lion_(
+    params: Tensors,
+    grads: Tensors,
+    mus: Tensors,
+    *,
+    step: Scalar,
+    lr: Scalar,
+    betas: Betas = (0.9, 0.99),
+    weight_decay: Scalar = 0.0,
+    grad_scale: Scalar = 1.0,
+    skip: Tensor | None = None,
+    copies: Tensors | None = None,
+    backend: Backend = None,
+) -> None:
+    """One step of Lion, with decoupled decay. `step` only decides how 16-bit `mus` are rounded.
+
+    >>> from fzero_kernels import lion_
+    >>> p = torch.ones(2)
+    >>> lion_([p], [torch.tensor([3.0, -0.5])], [torch.zeros(2)], step=1, lr=0.25)
+    >>> p
+    tensor([0.7500, 1.2500])
+    """
+    lists = matched(params=params, grads=grads, mus=mus, copies=copies)
+    hyper = _hyper(skip, grad_scale, step, lr, betas, 0.0, weight_decay, False)
+    _run(Kernel(formulas.lion), lists, hyper, backend)
+
+
+def average_(
+    averages: Tensors, params: Tensors, *, decay: Scalar, skip: Tensor | None = None, backend: Backend = None
+) -> None:
+    """Moves each average towards its parameter, by `1 - decay` of the way.
+
+    >>> from fzero_kernels import average_
+    >>> mean = torch.zeros(2)
+    >>> average_([mean], [torch.ones(2)], decay=0.75)
+    >>> mean
+    tensor([0.2500, 0.2500])
+    """
+    hyper = _hyper(skip, 1.0, 1, 0.0, (decay, 0.0), 0.0, 0.0, False)
+    _run(Kernel(formulas.average), matched(averages=averages, params=params), hyper, backend)
+
+
 def lamb_moments_(
     params: Tensors,
     grads: Tensors,
@@ -153,7 +195,7 @@ def lamb_moments_(
     )
 
 
-def trust_ratios(squares: Tensor, trust_bounds: tuple[float, float] = (0.0, math.inf)) -> Tensor:
+def trust_ratios(squares: Tensor, trust_bounds: tuple[Scalar, Scalar] = (0.0, math.inf)) -> Tensor:
     """‖p‖/‖u‖ within `trust_bounds` for each row from `lamb_moments_`, or 1 where either norm is 0.
 
     >>> from fzero_kernels import trust_ratios
@@ -164,7 +206,7 @@ def trust_ratios(squares: Tensor, trust_bounds: tuple[float, float] = (0.0, math
         raise ValueError(f"squares has shape {tuple(squares.shape)}; pass the [n, 2] result of lamb_moments_")
     _check_trust_bounds(trust_bounds)
     p, u = squares.sqrt().unbind(1)
-    return (p / u).clamp(*trust_bounds).masked_fill((squares == 0).any(1), 1)
+    return (p / u).clamp(min=trust_bounds[0]).clamp(max=trust_bounds[1]).masked_fill((squares == 0).any(1), 1)
 
 
 def lamb_apply_(
@@ -256,7 +298,7 @@ def scale_into_(dst: Tensor, src: Tensor, weight: Scalar, *, add: bool, backend:
     >>> total
     tensor([2., 3.])
     """
-    device = dst.device
+    dst, src, device = as_real(dst), as_real(src), dst.device
     if not (
         dst.numel() == src.numel() and device == src.device and dst.is_contiguous() and src.is_contiguous()
     ):
@@ -335,8 +377,9 @@ def _check_scalar(name: str, value: object, device: torch.device | None) -> None
     raise ValueError(f"{name} is {_describe(value)}; pass a number, or a 0-d tensor on {device}")
 
 
-def _check_trust_bounds(trust_bounds: tuple[float, float]) -> None:
-    if len(trust_bounds) != 2 or not trust_bounds[0] <= trust_bounds[1]:
+def _check_trust_bounds(trust_bounds: tuple[Scalar, Scalar]) -> None:
+    unread = any(isinstance(bound, Tensor) for bound in trust_bounds)  # reading one would wait for its device
+    if len(trust_bounds) != 2 or not (unread or trust_bounds[0] <= trust_bounds[1]):
         raise ValueError(f"trust_bounds is {trust_bounds}; pass (lowest, highest)")
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fzero_kernels import formulas
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
-from fzero_kernels.lists import TensorList, widest_dtype
+from fzero_kernels.lists import DROPPED_BITS, TensorList, widest_dtype
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class _Tensors:
     sums: list[Tensor]
 
     sqrt = staticmethod(torch.sqrt)
+    sign = staticmethod(torch.sign)
     maximum = staticmethod(torch.maximum)
 
     def has(self, name: str) -> bool:
@@ -33,6 +34,12 @@ class _Tensors:
     def store(self, name: str, value: Tensor) -> Tensor:
         target = self.lists[name][self.index].view(-1)
         return target.copy_(torch.where(self.skip, target, value.to(target.dtype))).to(self.dtype)
+
+    def dither(self, name: str, value: Tensor, offset: Tensor) -> Tensor:
+        if not (dropped := DROPPED_BITS.get(self.lists[name].dtype)):
+            return value
+        bits = value.float().view(torch.int32) + (offset.int() >> (16 - dropped))
+        return torch.where(value.isnan(), value, (bits & -(1 << dropped)).view(torch.float32))
 
     def ratio(self) -> Tensor | float:
         return 1.0 if self.ratios is None else self.ratios[self.index].to(self.dtype)

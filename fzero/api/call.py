@@ -35,10 +35,10 @@ def open_call(
         raise FzeroError(
             f"{call} communicates, so it cannot run inside a loss; pass the state as an argument of the step"
         )
-    digest = hash(tuple((store.plan.digest, store.history.calls) for store in stores)) >> 2
+    digest = hash(tuple((x.plan.digest, x.history.calls, *x.hyperparams.values()) for x in stores)) >> 2
     votes = control.vote(error=error, value=value, states=digest, stale=any(s.stale for s in stores))
     if not votes["states"].agreed:
-        problem = f"the ranks gave {call} different states, or states of different steps"
+        problem = f"the ranks gave {call} different states, or states of different steps or hyperparams"
         raise on_all_ranks(FzeroError(f"{problem}; pass the same on all"))
     if votes["stale"].high:
         with control.together():

@@ -19,7 +19,7 @@ from fzero.state.train_state import TrainState
 from fzero.state.weights import Weights
 from fzero.storage.device import widest_dtype
 from fzero.transforms.recipe import Recipe, Transform, recipe_of
-from fzero.update.user_rules import initialize_rules
+from fzero.update.starting import initialize_rules
 
 
 @collective("init")
@@ -57,7 +57,8 @@ def init(
     with control.together():
         recipe, (tree, tensors) = recipe_of(tx), describe(params)
         seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
-    _compare(control, _facts(recipe, tree, chosen, weights is not None))
+    facts = {"the device": chosen.type, "weights=": "not given" if weights is None else "given"}
+    check_alike(control, recipe, tree, facts)
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
     with control.together():
         plan = Plan(
@@ -82,16 +83,12 @@ def init(
     return TrainState(store)
 
 
-def _facts(recipe: Recipe, tree: Tree, device: torch.device, loads: bool) -> dict[str, str]:
+def check_alike(control: ControlGroup, recipe: Recipe, tree: Tree, others: dict[str, str]) -> None:
+    """Raises on all ranks, with the first fact in which one differs from rank 0."""
     facts = {f"leaf {leaf.path!r}": f"{leaf.kind} {leaf.dtype} {leaf.shape}" for leaf in tree.leaves}
     facts |= {f"the ties of {leaf.path!r}": str(leaf.aliases) for leaf in tree.leaves if leaf.aliases}
     facts |= {f"the merge of {leaf.path!r}": leaf.merge for leaf in tree.leaves if leaf.merge}
-    facts |= {f"transform {number}": line for number, line in enumerate(recipe.lines())}
-    return facts | {"the device": device.type, "weights=": "given" if loads else "not given"}
-
-
-def _compare(control: ControlGroup, facts: dict[str, str]) -> None:
-    """Raises on all ranks, with the first fact in which one differs from rank 0."""
+    facts |= {f"transform {number}": line for number, line in enumerate(recipe.lines())} | others
     if not control.vote(facts=zlib.crc32(repr(sorted(facts.items())).encode()))["facts"].agreed:
         first = control.first(facts)
         with control.together():

@@ -16,7 +16,6 @@ from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
 from fzero.layout.tree import register_node
 from fzero.params.context import CallContext, stores_in
-from fzero.params.merge import Flats
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, consume, store_of
 from fzero.transforms.precision import Precision
@@ -99,7 +98,7 @@ def _trainable(recipe: Recipe, state: TrainState) -> Store:
             detail = "they differ in the order of rules, or hold different function objects"
         raise FzeroError(
             f"this state was made by another chain: {detail}. Use one chain for fz.init and for the step; "
-            "to change the chain in mid-run, save the state and load it into one that the new chain made"
+            "to change it in mid-run, use fz.rechain, or a fz.Hyperparam for a number"
         )
     if not store.plan.trained:
         raise FzeroError(
@@ -169,8 +168,8 @@ register_node(
 )
 
 
-# The buffers after each state's latest `value_and_grad`, for gradients that come back in a plain dict.
-_latest_buffers: WeakKeyDictionary[TrainState, Flats] = WeakKeyDictionary()
+# What came of each state's latest `value_and_grad`, for gradients that come back in a plain dict.
+_latest: WeakKeyDictionary[TrainState, Outcome] = WeakKeyDictionary()
 
 
 def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]]:
@@ -192,7 +191,7 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
     @collective("value_and_grad")
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=False)
-        _latest_buffers.update(zip(chains.unpack(state), (x.outcome.buffers for x in handles), strict=True))
+        _latest.update(zip(chains.unpack(state), (x.outcome for x in handles), strict=True))
         grads, verdict = [_read_gradients(handle) for handle in handles], judge(handles)
         return chains.pack([report(handle, verdict) for handle in handles]), chains.pack(grads)
 
@@ -225,8 +224,7 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
         if len(chains.unpack(grads)) != len(stores):
             raise FzeroError(f"{len(stores)} states need a tuple of as many gradients")
         for old, store, each in zip(states, stores, chains.unpack(grads), strict=True):
-            buffers = _latest_buffers.get(old, {})
-            handles.append(write_gradients(store, each, getattr(each, "outcome", None), buffers))
+            handles.append(write_gradients(store, each, getattr(each, "outcome", None), _latest.get(old)))
     except Exception as raised:
         error = raised
     open_call(control, stores, error=error)

@@ -57,6 +57,7 @@ class Stored:
     pieces: tuple[Piece, ...]
     aliases: tuple[str, ...] = ()
     sample: tuple[float, ...] | None = None  # Stands in for the pieces of a frozen leaf that was left out.
+    birth: int = 0  # The step at which this optimizer state was made.
 
     @property
     def numel(self) -> int:
@@ -94,6 +95,7 @@ class Checkpoint:
     extra: Any = None
     schedules: Any = field(default=None, repr=False)
     archives: tuple[Path, ...] = field(default=(), repr=False)  # Files whose checksums reads do not check.
+    hyperparams: Mapping[str, float] = field(default_factory=dict, repr=False)  # Those that the loop had set.
 
     def __post_init__(self) -> None:
         for tensor in self.tensors:

@@ -44,6 +44,7 @@ def summary(store: Store) -> dict[str, Any]:
         "counters": counters | {"calls": store.history.calls, "seed": store.history.seed},
         "optimizers": optimizers(store),
         "schedules": json.loads(json.dumps(store.history.rounds)),
+        "hyperparams": dict(store.history.hyperparams),
     }
 
 

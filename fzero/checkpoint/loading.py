@@ -1,5 +1,6 @@
 """`load`: each rank reads its own ranges of any checkpoint into a new state."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,10 +9,12 @@ from fzero.checkpoint import archives, background, formats, live, matching
 from fzero.checkpoint.contents import Checkpoint, Stored, listing, runs
 from fzero.comm.calls import collective, on_all_ranks
 from fzero.errors import FzeroError
-from fzero.state.store import History, Store
+from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
 from fzero.state.train_state import TrainState, consume, store_of
-from fzero.update.user_rules import initialize_rules
+from fzero.transforms.hyperparams import check_values
+from fzero.transforms.optimizers import SLOTS
+from fzero.update.starting import start_missing
 
 Sources = dict[LogicalTensor, Stored]
 
@@ -60,6 +63,8 @@ def load(
         return like
     checkpoint, sources = _open(root / chosen, old, strict, only_weights)
     with control.together():
+        known = {key: x for key, x in checkpoint.hyperparams.items() if key in old.plan.hyperparams}
+        hyperparams = {} if only_weights else check_values(old.plan.recipe.rules, known)
         store = _successor(old, sources, donate)
         if donate:  # `like` is given up only after all ranks have their memory, and found their ranges whole.
             _read(sources, into=None)
@@ -68,8 +73,11 @@ def load(
     with control.together():
         _read(sources, into=store)
         if not only_weights:
-            _restore_counters(store, checkpoint)
-    _start_new_rules(old, store, sources)
+            _restore_counters(store, checkpoint, hyperparams)
+    # The moments of `like` that stay keep their age.
+    shift = int(store.counters.step) - int(old.counters.step)
+    kept = {key: old.history.births.get(key, 0) + shift for key in store.tensors if key[1] in SLOTS}
+    start_missing(store, kept | {(held.path, held.slot): saved.birth for held, saved in sources.items()})
     return TrainState(store, like.extra if only_weights else checkpoint.extra)
 
 
@@ -131,16 +139,7 @@ def _on_host(held: LogicalTensor) -> bool:
     return held.slab.tensor is not None and held.slab.tensor.is_cpu
 
 
-def _start_new_rules(old: Store, store: Store, sources: Sources) -> None:
-    """A rule's first state can depend on the weights, as an average's does, so that of `like` will not do."""
-    ruled = {old.tensors[field.path, field.slot] for field in old.plan.rule_state}
-    if ruled - sources.keys():
-        initialize_rules(store)
-        with store.topology.control.together():
-            _read({held: tensor for held, tensor in sources.items() if held in ruled}, into=store)
-
-
-def _restore_counters(store: Store, checkpoint: Checkpoint) -> None:
+def _restore_counters(store: Store, checkpoint: Checkpoint, hyperparams: dict[str, float]) -> None:
     saved, scaler = dict(checkpoint.counters), store.plan.precision.loss_scale
     if "loss_scale" in saved and live.scales_dynamically(store):
         saved["loss_scale"] = min(max(saved["loss_scale"], scaler.floor), scaler.maximum)
@@ -149,6 +148,10 @@ def _restore_counters(store: Store, checkpoint: Checkpoint) -> None:
     store.set_counters({name: saved[name] for name in store.counters._fields if name in saved})
     # The agenda's lists fix the order of sums. Their keys name a layout, so other layouts ignore them.
     rounds = {key: list(map(tuple, lists)) for key, lists in (checkpoint.schedules or {}).items()}
-    store.history = History(
-        saved.get("seed", store.history.seed), saved["calls"], rounds or store.history.rounds
+    store.history = replace(
+        store.history,
+        seed=saved.get("seed", store.history.seed),
+        calls=saved["calls"],
+        rounds=rounds or store.history.rounds,
+        hyperparams={**store.history.hyperparams, **hyperparams},
     )

@@ -131,6 +131,7 @@ def _checkpoint(folder: Path, body: dict[str, Any]) -> Checkpoint:
         optimizers=body["optimizers"],
         extra=body["extra"],
         schedules=body["schedules"],
+        hyperparams=body.get("hyperparams", {}),
     )
 
 
@@ -140,7 +141,8 @@ def _tensor(record: dict[str, Any], files: dict[str, CheckedFile]) -> Stored:
     whole = shape if len(record["pieces"]) == 1 else None
     pieces = tuple(_piece(name, key, dtype, whole, p, files[p["file"]]) for p in record["pieces"])
     sample = tuple(record["sample"]) if "sample" in record else None
-    return Stored(path, slot, record["kind"], shape, dtype, pieces, tuple(record["aliases"]), sample)
+    aliases, birth = tuple(record["aliases"]), record.get("birth", 0)
+    return Stored(path, slot, record["kind"], shape, dtype, pieces, aliases, sample, birth)
 
 
 def _piece(

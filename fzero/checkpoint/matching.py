@@ -10,6 +10,7 @@ from fzero.checkpoint.contents import Checkpoint, Stored, label, listing
 from fzero.errors import FzeroError
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
+from fzero.transforms.optimizers import SLOTS
 
 _ANYWAY = "pass strict=False to load what matches, or only_weights=True to start a new optimizer"
 
@@ -68,7 +69,7 @@ def match(
 
 def _other_optimizer(checkpoint: Checkpoint, tensor: Stored, ours: str | None) -> str | None:
     theirs = checkpoint.optimizers.get(tensor.path)
-    return theirs if ours and theirs != ours and tensor.slot in ("mu", "nu", "max_nu", "momentum") else None
+    return theirs if ours and theirs != ours and tensor.slot in SLOTS else None
 
 
 def _fault(held: LogicalTensor, tensor: Stored) -> str | None:

@@ -31,6 +31,9 @@ def check_manifest(body: dict[str, Any]) -> None:
     check_counters(counters)
     for path, name in _typed(body["optimizers"], dict, "optimizers").items():
         _typed(name, str, f"the optimizer of {path!r}")
+    for key, value in _typed(body.get("hyperparams", {}), dict, "hyperparams").items():
+        if not _is_finite(value):
+            raise _wrong(f"the hyperparam {key!r}", "a finite number", value)
     for orders in _typed(body["schedules"], dict, "schedules").values():
         for order in _typed(orders, list, "each of schedules"):
             for code in _typed(order, list, "each order in schedules"):
@@ -72,6 +75,7 @@ def _check_tensor(record: dict[str, Any], world_size: int) -> None:
     if record["kind"] not in kinds:
         raise _wrong(f"the kind of {name}", " or ".join(kinds), record["kind"])
     _typed(record["dtype"], str, f"the dtype of {name}")
+    _whole(record.get("birth", 0), f"the birth of {name}", low=-_MOST)
     for alias in _typed(record["aliases"], list, f"the aliases of {name}"):
         _typed(alias, str, f"each alias of {name}")
     shape = _typed(record["shape"], list, f"the shape of {name}")

@@ -26,6 +26,8 @@ class Share:
         self._samples: dict[int, dict[int, float]] = {}
         for index, held in enumerate(live.saved_tensors(store)):
             record = {name: getattr(held, name) for name in ("path", "slot", "kind", "shape", "aliases")}
+            if birth := store.history.births.get((held.path, held.slot)):
+                record["birth"] = birth
             self._tensors.append(record | {"dtype": files.dtype_name(held.path, held.dtype)})
             if held.kind == "frozen" and not frozen:
                 self._samples[index] = live.sample(held) if held.primary else {}

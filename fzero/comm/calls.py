@@ -27,6 +27,7 @@ E = TypeVar("E", bound=BaseException)
 # Every vote says which call it belongs to, so ranks in different calls get an error rather than a hang.
 Name = Literal[
     "init",
+    "rechain",
     "step",
     "value_and_grad",
     "apply_gradients",

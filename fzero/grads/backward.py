@@ -148,5 +148,5 @@ class Backward:
             buffers = view.buffers.merge(had_data)
             outcome = Outcome(loss, count, aux, scale, buffers, rounds)
             predivide = view.store.plan.sharding.predivide
-            handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome))
+            handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome, loss))
         return handles

@@ -36,6 +36,7 @@ class GradHandle:
     factor: Tensor  # turns the slabs into the mean gradient: it undoes the loss scale and the counts
     squares: Tensor  # of the slabs, for each trained leaf, summed over all ranks
     outcome: Outcome
+    loss: Tensor | None  # for rules that read it
 
     @property
     def norm(self) -> Tensor:
@@ -51,10 +52,12 @@ class GradHandle:
         return flat.to(self.store.device, unit.policy.work_dtype) * self.factor
 
 
-def write_gradients(store: Store, grads: object, outcome: Outcome | None, buffers: Flats) -> GradHandle:
+def write_gradients(
+    store: Store, grads: object, outcome: Outcome | None, latest: Outcome | None
+) -> GradHandle:
     """A handle on a caller's mean gradients. Its squares have yet to be summed over the ranks.
 
-    `buffers` are the new values for gradients that come without an `outcome`.
+    Gradients that come without an `outcome` take the buffers of the `latest`, and rules take its loss.
     """
     plan, scale, squares = store.plan, store.counters.loss_scale, no_squares(store.topology)
     if not isinstance(grads, Mapping) or grads.keys() != plan.leaf_index.keys():
@@ -71,5 +74,6 @@ def write_gradients(store: Store, grads: object, outcome: Outcome | None, buffer
         share = (share.to(store.device, unit.policy.work_dtype) * gain).to(unit.policy.grad_dtype)
         store.grad(unit).put(segment.within(unit.owned), share)
         SumOfSquares(store.topology, {path: share}).into(squares)
+    known, buffers = outcome or latest, latest.buffers if latest else {}
     outcome = outcome or Outcome(one * math.nan, one, None, scale, buffers, store.history.rounds)
-    return GradHandle(store, 1 / gain, squares, outcome)
+    return GradHandle(store, 1 / gain, squares, outcome, known.loss if known else None)

@@ -32,7 +32,9 @@ class Call:
 
     def __init__(self, function: Callable[..., Any] | Named, /, *args: Any, **kwargs: Any) -> None:
         if not isinstance(function, Named):
-            spaces = [part for part in function.__module__.split(".") if part in ("schedules", "extras")]
+            spaces = [
+                part for part in function.__module__.split(".") if part in ("schedules", "extras", "optim")
+            ]
             function = Named(".".join(["fz", *spaces, function.__name__]), function)
         self.function = function
         self.args = args

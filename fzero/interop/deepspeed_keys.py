@@ -1,5 +1,6 @@
 """Every key of a DeepSpeed config. docs/config-keys.md is generated from this table."""
 
+import math
 from typing import Any
 
 from fzero.interop.kinds import (
@@ -29,9 +30,35 @@ _NO_TENSOR_PARALLEL = (
     " remove it, and use stage 3 for a model that is too large"
 )
 _ONE_BIT = "1-bit optimizers compress the updates, which changes the maths; use Adam or Lamb"
-_NOT_BUILT_IN = "fzero has no such built-in; remove the block, and pass optimizer=fz.rule(...)"
+_MUP = "it needs a rate for each width; remove the block, and pass an fz.partition in optimizer="
 _DATA_PARALLEL = "every rank counts in the batch size, with no pipeline, sequence or expert groups"
-_OTHER_OPTIMIZERS = "Adagrad Adadelta Adafactor Adamax Lion MuAdam MuAdamW MuSGD NAdam RAdam RMSprop"
+TORCH_OPTIMIZERS = (
+    "ASGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adamax",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+)
+# The keywords of those classes that Adam and SGD do not have, with the classes that take each.
+TORCH_KEYWORDS = {
+    "alpha": (NUMBER, "ASGD and RMSprop"),
+    "beta2_decay": (number(-math.inf, 0), "Adafactor"),
+    "centered": (FLAG, "RMSprop"),
+    "d": (NUMBER, "Adafactor"),
+    "decoupled_weight_decay": (FLAG, "NAdam and RAdam"),
+    "etas": (list_of(NUMBER, 2), "Rprop"),
+    "initial_accumulator_value": (NUMBER, "Adagrad"),
+    "lambd": (NUMBER, "ASGD"),
+    "lr_decay": (NUMBER, "Adagrad"),
+    "momentum_decay": (NUMBER, "NAdam"),
+    "rho": (NUMBER, "Adadelta"),
+    "step_sizes": (list_of(NUMBER, 2), "Rprop"),
+    "t0": (NUMBER, "ASGD"),
+}
 
 
 def _any_enabled(value: Any) -> bool:
@@ -46,23 +73,24 @@ def _several(size: int) -> bool:
 
 _OPTIMIZER = block(
     "optimizer",
-    honoured("type",
-             choice(
-            *("Adam", "AdamW", "Lamb", "SGD"),
-            refused=dict.fromkeys(("OneBitAdam", "ZeroOneAdam", "OneBitLamb"), _ONE_BIT)
-            | dict.fromkeys(_OTHER_OPTIMIZERS.split(), _NOT_BUILT_IN)
-            | {"Muon": "it takes only some leaves; remove the block, and pass fz.muon in optimizer="},
-        ),
-             None, "`fz.adamw`, `fz.lamb` with DeepSpeed's formula, or `fz.sgd`. The 1-bit optimizers are "
-             "refused"),
+    honoured("type", choice(
+                 "Adam", "AdamW", "Lamb", "Lion", "SGD", *TORCH_OPTIMIZERS,
+                 refused=dict.fromkeys(("OneBitAdam", "ZeroOneAdam", "OneBitLamb"), _ONE_BIT)
+                 | dict.fromkeys(("MuAdam", "MuAdamW", "MuSGD"), _MUP)
+                 | {"LBFGS": "it needs a closure and all leaves at once; choose another"}
+                 | {"SparseAdam": "gradients are dense; use Adam"}
+                 | {"Muon": "it takes only some leaves; remove the block, and pass fz.muon in optimizer="}),
+             None, "`fz.adamw`, `fz.lamb` with DeepSpeed's formula, `fz.optim.lion` or `fz.sgd`. The others "
+             "are torch's classes, through `fz.from_torch`, with torch's defaults. The 1-bit optimizers "
+             "are refused"),
     inert("legacy_fusion", FLAG, "the update is always fused"),
     block(
         "params",
         honoured("lr", NUMBER, 1e-3, "the learning rate", auto="lr", when="when no scheduler replaces it"),
         honoured("betas", list_of(BETA, 2), (0.9, 0.999), "the decay of the two moments", auto="betas",
-                 when="for Adam, AdamW and Lamb, when OneCycle does not replace it"),
+                 when="for optimizers that have betas, when OneCycle does not replace them"),
         honoured("eps", NUMBER, 1e-8, "added to the denominator", auto="eps",
-                 when="for Adam, AdamW and Lamb"),
+                 when="for optimizers that have one"),
         honoured("weight_decay", NUMBER, 0.0, "decays every trained leaf", auto="weight_decay"),
         honoured("adam_w_mode", FLAG, True, "false adds the decay to the gradient, with `fz.adam`",
                  when="for Adam"),
@@ -70,15 +98,17 @@ _OPTIMIZER = block(
                  when="for Adam and AdamW"),
         honoured("bias_correction", FLAG, True, "corrects the moments", when="for Adam, AdamW and Lamb"),
         honoured("amsgrad", FLAG, False, "as in torch", when="for Adam and AdamW"),
-        honoured("maximize", FLAG, False, "as in torch", when="for Adam, AdamW and SGD"),
+        honoured("maximize", FLAG, False, "as in torch", when="for all but Lamb and Lion"),
         honoured("min_coeff", NUMBER, 0.01, "the lowest trust ratio", when="for Lamb"),
         honoured("max_coeff", NUMBER, 10.0, "the highest trust ratio", when="for Lamb"),
         honoured("eps_inside_sqrt", FLAG, False, "divides by sqrt(v + eps)", when="for Lamb"),
-        honoured("momentum", NUMBER, 0.0, "as in torch", when="for SGD"),
+        honoured("momentum", NUMBER, 0.0, "as in torch", when="for SGD and RMSprop"),
         honoured("dampening", NUMBER, 0.0, "as in torch", when="for SGD"),
         honoured("nesterov", FLAG, False, "as in torch", when="for SGD"),
+        *(honoured(name, kind, None, "as in torch", when=f"for {users}")
+          for name, (kind, users) in TORCH_KEYWORDS.items()),
         honoured("max_grad_norm", NUMBER, None, "the old form of `gradient_clipping`", auto="max_grad_norm"),
-        inert("foreach fused capturable set_grad_none", FLAG, "the update is always fused"),
+        inert("foreach fused capturable set_grad_none", FLAG, "fzero chooses how the update runs"),
         inert("fp32_optimizer_states", FLAG, "moments are fp32 unless bf16.bf16_optimizer_states is set"),
     ),
 )  # fmt: skip

@@ -2,17 +2,22 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from typing import Any
 
 import torch
 
 from fzero.interop.code import Call, Named, Pending, render
+from fzero.interop.deepspeed_keys import TORCH_OPTIMIZERS
 from fzero.interop.reading import show
 from fzero.interop.settings import Settings
+from fzero.optim import lion
+from fzero.optim.torch_rule import from_torch
 from fzero.transforms import schedules
 from fzero.transforms.optimizers import Moments, Optimizer, adam, adamw, lamb, sgd
-from fzero.transforms.recipe import Transform, clip
+from fzero.transforms.recipe import Transform
+from fzero.transforms.rules import clip
 
 _OPTIMIZER, _SCHEDULER = "optimizer.params.", "scheduler.params."
 
@@ -41,7 +46,13 @@ def optimizer(s: Settings, given: Any) -> Call | Named | None:
     def changed(*names: str) -> dict[str, Any]:
         return {name: param(name) for name in names if param(name) != s.keys[_OPTIMIZER + name].default}
 
+    if kind in TORCH_OPTIMIZERS:
+        return _torch_optimizer(s, kind)
     lr = _rate(s, functools.partial(param, "lr"))
+    if kind == "Lion":
+        betas = _cycled_betas(s) or param("betas")
+        b1, b2 = (Pending(f"betas[{i}]") for i in (0, 1)) if isinstance(betas, Pending) else betas
+        return Call(lion, lr, b1, b2, mu_dtype=_state_dtype(s), weight_decay=param("weight_decay"))
     if kind == "SGD":
         return Call(sgd, lr, **changed("momentum", "dampening", "weight_decay", "nesterov", "maximize"))
     common = {
@@ -67,6 +78,24 @@ def optimizer(s: Settings, given: Any) -> Call | Named | None:
     decay = s.get(_OPTIMIZER + "weight_decay", *torch_default)
     options = changed("bias_correction", "amsgrad", "maximize")
     return Call(adamw if decoupled else adam, lr, **common, weight_decay=decay, **options)
+
+
+def _torch_optimizer(s: Settings, kind: str) -> Call:
+    """The class gets the keys that it takes, and keeps its own defaults. The others get a note."""
+    cls = getattr(torch.optim, kind)
+    defaults = {name: each.default for name, each in inspect.signature(cls).parameters.items()}
+    options = {"lr": _rate(s, lambda: s.get(_OPTIMIZER + "lr", defaults["lr"], "torch's default"))}
+    if "betas" in defaults and (betas := _cycled_betas(s)):
+        options["betas"] = betas
+    for name, default in defaults.items():
+        path = _OPTIMIZER + name
+        if name not in options and path in s.keys and (s.has(path) or s.is_auto(path)):
+            options[name] = s.get(path, default, "torch's default")
+    if kind == "Adafactor" and "eps" in options:
+        s.fail(
+            f"{_OPTIMIZER}eps is a pair for Adafactor; remove the block, and pass fz.from_torch in optimizer="
+        )
+    return Call(Named("fz.from_torch", from_torch), Named(f"torch.optim.{kind}", cls), **options)
 
 
 def _callers(s: Settings, given: Any) -> Call | Named | None:

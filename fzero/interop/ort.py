@@ -17,8 +17,10 @@ from fzero.interop.settings import Settings
 from fzero.interop.table import leaves
 from fzero.layout.spec import zero
 from fzero.transforms.optimizers import adamw, lamb, sgd
+from fzero.transforms.partition import partition
 from fzero.transforms.precision import DynamicScale, mixed_precision
-from fzero.transforms.recipe import Transform, accumulate, chain, clip, partition
+from fzero.transforms.recipe import Transform, accumulate, chain
+from fzero.transforms.rules import clip
 from fzero.transforms.sharding import shard_optimizer
 
 _SCALER = "mixed_precision.loss_scaler."

@@ -20,7 +20,7 @@ def flatten(tree: Any, is_leaf: Any = None) -> tuple[list[tuple[Any, ...]], list
 
 
 def leaves_of(tree: Any) -> list[Any]:
-    """The leaves in the order of `flatten`. Plain containers take a short cut: each tile of an update asks."""
+    """The leaves in the order of `flatten`. Plain containers take a short cut, as each tile asks."""
     if isinstance(tree, Tensor):
         return [tree]
     if type(tree) is dict:

@@ -29,10 +29,11 @@ class UnitPolicy:
     dtype: torch.dtype  # what the loss sees
     master_dtype: torch.dtype
     grad_dtype: torch.dtype
-    slots: tuple[tuple[str, torch.dtype], ...] = ()  # a built-in optimizer's state
+    slots: tuple[tuple[str, torch.dtype], ...] = ()  # the rules' state that has a value for each element
     persistent: bool = True
     sparse: bool = False  # its gradient travels as non-zero rows
     merge: Merge = "none"  # how a step joins the ranks' values of a buffer
+    fused: bool = False  # kernels update it
 
     @property
     def work_dtype(self) -> torch.dtype:

@@ -14,19 +14,20 @@ from fzero.layout.spec import Disk, Host, Memory, Placement, Sharded, memory_of
 from fzero.layout.tree import Tree
 from fzero.layout.units import Location, Unit, named_units, pack
 from fzero.lowering.budgets import choose_budgets, unit_capacity
-from fzero.lowering.policies import choose_policies
-from fzero.lowering.rule_state import StateField, lower_rule_calls
-from fzero.lowering.rules import lower_rules
+from fzero.lowering.policies import choose_policies, with_rules
+from fzero.lowering.rule_state import choose_owners, find_forms, place_fields
+from fzero.lowering.rules import lower_rules, trains
 from fzero.storage.slab import SlabSpec, spend_caches
+from fzero.transforms.hyperparams import initial_values
 from fzero.transforms.precision import Precision
-from fzero.transforms.recipe import Clip, Recipe
+from fzero.transforms.recipe import Recipe
 from fzero.transforms.sharding import Sharding
 
 
 class SlabKey(NamedTuple):
     """The name of one slab of a state."""
 
-    of: int | str  # a unit's index, or for the state of a user rule its path
+    of: int | str  # a unit's index, or the path of a rule's state that is not divided like its leaf
     kind: Literal["weights", "master", "grad", "slot"]
     slot: str = ""  # which optimizer state it is, such as "mu"
 
@@ -45,6 +46,7 @@ class Plan:
     """A recipe lowered onto a tree, for one rank. The engine reads placements from it, never a stage number.
 
     Attributes:
+        tree: `given_tree`, with all weights frozen if the chain has no optimizer.
         locations: each leaf's unit and segment, in the order of the tree.
         leaf_index: each trained leaf's place in the vectors that hold one number a leaf, such as the squares.
         slabs: all that a state keeps between steps.
@@ -63,16 +65,23 @@ class Plan:
         self.precision, self.sharding = recipe.get(Precision), recipe.get(Sharding)
         self.mesh = self.sharding.mesh or Mesh(range(world_size), (world_size,))
         self.mesh.check(world_size)
-        trains = not all(isinstance(rule, Clip) for rule in recipe.rules)
-        leaves = tuple(x if trains or x.kind == "buffer" else replace(x, kind="frozen") for x in tree.leaves)
+        self.given_tree, training = tree, trains(recipe.rules)
+        leaves = tuple(
+            x if training or x.kind == "buffer" else replace(x, kind="frozen") for x in tree.leaves
+        )
         trained = [leaf for leaf in leaves if leaf.kind == "trained"]
-        if trains and not trained:
+        if training and not trained:
             raise FzeroError(
                 "the chain has an optimizer, but every leaf is frozen or a buffer; drop one or the other"
             )
         self.tree, numel = replace(tree, leaves=leaves), sum(leaf.numel for leaf in leaves)
         self.rules, self.groups = lower_rules(recipe.rules, trained)
-        policies = choose_policies(recipe, leaves, self.groups, self.mesh)
+        self.group_of = {path: group for group in self.groups for path in group.paths}
+        self.hyperparams = initial_values(recipe.rules)
+        policies = choose_policies(recipe, leaves, self.mesh)
+        dtypes = {leaf.path: policies[leaf.path].work_dtype for leaf in trained}
+        self.rule_forms = find_forms(self.rules, {leaf.path: leaf for leaf in trained}, dtypes, widest)
+        policies = with_rules(policies, self.groups, self.rule_forms)
         capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
         position = cache(partial(self.mesh.position, rank))
         self.units = pack(leaves, policies, named_units(self.sharding.units, leaves), capacity, position)
@@ -80,7 +89,8 @@ class Plan:
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}
         self.leaf_index = {leaf.path: index for index, leaf in enumerate(trained)}
-        self.rule_calls = lower_rule_calls(self.rules, self.locations, widest)
+        self.owners = {x: choose_owners(x, self.locations) for x in self.rules if x.rule.scope == "leaf"}
+        self.rule_state = list(place_fields(self.rule_forms, self.owners, self.locations))
         # Weights are read most often, so they are first in line for a disk's cache.
         self.slabs = spend_caches(dict(sorted(self._slabs(), key=lambda slab: slab[0].kind != "weights")))
         self.offloads = any(spec.memory is not None for spec in self.slabs.values())
@@ -88,10 +98,6 @@ class Plan:
         self.budgets = choose_budgets(self.units, self.sharding)
         doubles = any(unit.policy.master_dtype == torch.float64 for unit in self.trained)
         self.report_dtype = torch.float64 if doubles else torch.float32
-
-    @property
-    def rule_state(self) -> list[StateField]:
-        return [field for calls in self.rule_calls.values() for call in calls for field in call.fields]
 
     @cached_property
     def agenda_key(self) -> int:
@@ -131,9 +137,8 @@ class Plan:
                 yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype)
             for slot, dtype in policy.slots:
                 yield SlabKey(unit.index, "slot", slot), self._slab(unit, spec.optimizer, dtype)
-        for field in self.rule_state:
-            slab = SlabSpec(field.span, field.dtype, self._memory(field.memory))
-            yield SlabKey(field.path, "slot", field.slot), slab
+        for field, span, _, memory in self.rule_state:
+            yield SlabKey(field.path, "slot", field.slot), SlabSpec(span, field.dtype, self._memory(memory))
 
     def _slab(self, unit: Unit, placement: Placement, dtype: torch.dtype) -> SlabSpec:
         return SlabSpec(unit.span(placement), dtype, self._memory(memory_of(placement)))

@@ -1,6 +1,7 @@
 """Decides each leaf's policy: its placements, its dtypes and the state of its optimizer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -10,17 +11,15 @@ from fzero.layout.spec import Replicated, Sharded, ShardSpec, sharded_parts
 from fzero.layout.tree import Leaf, Merge, first_matches
 from fzero.layout.units import UnitPolicy
 from fzero.lowering.budgets import replicate_below
+from fzero.lowering.rule_state import Forms
 from fzero.lowering.rules import ParamGroup
 from fzero.transforms.precision import Precision
 from fzero.transforms.recipe import MergeBuffers, Recipe
 from fzero.transforms.sharding import Sharding
 
 
-def choose_policies(
-    recipe: Recipe, leaves: Sequence[Leaf], groups: Sequence[ParamGroup], mesh: Mesh
-) -> dict[str, UnitPolicy]:
+def choose_policies(recipe: Recipe, leaves: Sequence[Leaf], mesh: Mesh) -> dict[str, UnitPolicy]:
     precision, sharding = recipe.get(Precision), recipe.get(Sharding)
-    optimizers = {path: group.optimizer for group in groups for path in group.paths}
     kept = first_matches("mixed_precision(keep_fp32=...)", precision.keep_fp32, leaves)
     overridden = first_matches("ShardSpec(overrides=...)", sharding.spec.overrides, leaves)
     if sharding.sparse_grads is True:
@@ -36,16 +35,26 @@ def choose_policies(
         spec = sharding.spec.overrides[overridden[leaf.path]] if leaf.path in overridden else sharding.spec
         spec = _placements(leaf, spec, mesh, leaf.numel < small and leaf.path not in overridden)
         dtype, master, grad = _dtypes(leaf, precision, leaf.path in kept or leaf.origin.fp32)
-        slots: tuple[tuple[str, torch.dtype], ...] = ()
-        if optimizer := optimizers.get(leaf.path):
-            state_dtype = optimizer.state_dtype or torch.promote_types(master, torch.float32)
-            slots = tuple((slot, state_dtype) for slot in optimizer.slots)
         rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
         merge = _merge(leaf, merges[merged[leaf.path]] if leaf.path in merged else None)
         policies[leaf.path] = UnitPolicy(
-            leaf.kind, spec, dtype, master, grad, slots, leaf.persistent, rows, merge
+            leaf.kind, spec, dtype, master, grad, (), leaf.persistent, rows, merge
         )
     return policies
+
+
+def with_rules(
+    policies: Mapping[str, UnitPolicy], groups: Sequence[ParamGroup], forms: Forms
+) -> dict[str, UnitPolicy]:
+    """Adds what follows from the rules, whose state in turn follows from the dtypes."""
+    completed = dict(policies)
+    for group in groups:
+        fused = group.fused
+        for path in group.paths:
+            fields = (field for bound in group.rules for field in forms[bound][path].fields)
+            slots = tuple((field.slot, field.dtype) for field in fields if field.per_element)
+            completed[path] = replace(policies[path], slots=slots, fused=fused)
+    return completed
 
 
 def _merge(leaf: Leaf, by_pattern: Merge | None) -> Merge:

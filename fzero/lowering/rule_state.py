@@ -1,8 +1,8 @@
-"""Lowers user rules: which rank calls a rule on which leaves, and what state it keeps there."""
+"""Finds what state each rule keeps, by a trial of its `init`, and where that state lies."""
 
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import count
+from typing import Any, NamedTuple
 
 import optree
 import torch
@@ -11,66 +11,163 @@ from torch import Tensor
 from fzero.errors import FzeroError
 from fzero.layout.nodes import dotted, flatten
 from fzero.layout.spec import Memory, memory_of
+from fzero.layout.tree import Leaf
 from fzero.layout.units import Location, Unit
 from fzero.lowering.rules import BoundRule
-from fzero.transforms.rules import UserRule
+from fzero.transforms.functions import FunctionRule
+from fzero.transforms.hyperparams import Clock
+from fzero.transforms.optimizers import SLOTS, Optimizer
+from fzero.transforms.protocol import Rule
+from fzero.transforms.tile import Tile
 
-Locations = Mapping[str, Location]
 Key = tuple[Hashable, ...]  # the way to one leaf of a pytree
+_TRIAL_NUMEL = 4096
 
 
-@dataclass(frozen=True)
-class StateField:
-    """One tensor of a user rule's state. `span` is the flat range that this rank holds."""
+class StateField(NamedTuple):
+    """One tensor of a rule's state. One that is `per_element` is a slot of its leaf's unit."""
 
     key: Key
     path: str
     slot: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    span: range
-    flat: bool  # the rule sees this rank's share of it, not the whole
-    divided: Unit | None  # the unit among whose ranks it is divided
-    memory: Memory
+    per_element: bool
 
 
-@dataclass(frozen=True)
-class RuleCall:
-    """One call of a user rule in each update. With an `owner`, only the rank with that shard makes it."""
+class StateForm(NamedTuple):
+    """The state that one call of a rule gets."""
 
-    paths: tuple[str, ...]
-    owner: int | None
-    mine: bool
-    treespec: optree.PyTreeSpec  # of its state
+    treespec: optree.PyTreeSpec
     fields: tuple[StateField, ...]
 
 
-def lower_rule_calls(
-    rules: Sequence[BoundRule], locations: Locations, widest: torch.dtype
-) -> dict[BoundRule, list[RuleCall]]:
-    calls = {}
+class PlacedField(NamedTuple):
+    """A field that has a slab of its own. This rank holds all of it, or else nothing."""
+
+    field: StateField
+    span: range
+    divided: Unit | None  # the unit of whose ranks only one holds it
+    memory: Memory
+
+
+Forms = dict[BoundRule, dict[str, StateForm]]  # by leaf; all leaves of a rule on the tree have the same
+Owners = dict[BoundRule, dict[str, int]]  # the shard that runs a rule on a divided leaf
+
+
+def find_forms(
+    rules: Sequence[BoundRule],
+    leaves: Mapping[str, Leaf],
+    dtypes: Mapping[str, torch.dtype],
+    widest: torch.dtype,
+) -> Forms:
+    """`dtypes` are those in which rules compute."""
+    forms: Forms = {}
+    taken: set[tuple[str, str]] = set()
     for bound in rules:
-        if isinstance(bound.rule, UserRule):
-            calls[bound] = _calls(bound.rule, {path: locations[path] for path in bound.paths}, widest)
-    names = Counter((f.path, f.slot) for each in calls.values() for call in each for f in call.fields)
-    for (path, slot), count in names.items():
-        if count > 1 or slot in ("param", "mu", "nu", "max_nu", "momentum"):
-            raise FzeroError(f"the state {slot!r} of {path!r} is taken twice; give each rule its own name=")
-    return calls
+        rule, forms[bound] = bound.rule, {}
+        for paths in [bound.paths] if rule.scope == "tree" else [(path,) for path in bound.paths]:
+            with torch.random.fork_rng([]):
+                tensors, treespec = flatten_state(
+                    rule, _trial(rule, [leaves[path] for path in paths], dtypes)
+                )
+            # A second rule of one name gets a number.
+            for name in (rule.name if number == 1 else f"{rule.name}_{number}" for number in count(1)):
+                fields = tuple(
+                    _field(rule, name, key, x, leaves, paths, widest) for key, x in tensors.items()
+                )
+                if taken.isdisjoint((field.path, field.slot) for field in fields):
+                    break
+            for field in fields:
+                _claim(rule, field, taken)
+            forms[bound] |= dict.fromkeys(paths, StateForm(treespec, fields))
+    return forms
 
 
-def _calls(rule: UserRule, leaves: Locations, widest: torch.dtype) -> list[RuleCall]:
-    if rule.sees == "tree":
-        return [_call(rule, leaves, None, widest)]
-    owners = _balance(leaves) if rule.sees == "leaf" else {}
-    return [_call(rule, {path: leaves[path]}, owners.get(path), widest) for path in leaves]
+def _trial(rule: Rule, leaves: Sequence[Leaf], dtypes: Mapping[str, torch.dtype]) -> object:
+    """The rule's state for stand-in weights: only its structure, shapes and dtypes matter."""
+
+    def attempt(device: str) -> object:
+        params = {}
+        for leaf in leaves:
+            shape = (min(leaf.numel, _TRIAL_NUMEL),) if rule.scope == "element" else leaf.shape
+            params[leaf.path] = torch.ones(shape, dtype=dtypes[leaf.path], device=device)
+        return rule.init(
+            whole_tile(rule, leaves, params, Clock(torch.zeros((), dtype=torch.int64, device="cpu"), {}))
+        )
+
+    if rule.scope == "element":
+        return attempt("cpu")
+    try:
+        return attempt("meta")
+    except (RuntimeError, NotImplementedError, TypeError):  # it reads the values
+        return attempt("cpu")
 
 
-def _balance(leaves: Locations) -> dict[str, int]:
+def whole_tile(
+    rule: Rule, leaves: Sequence[Leaf], params: Mapping[str, Tensor], clock: Clock, birth: int = 0
+) -> Tile:
+    if rule.scope == "tree":
+        return Tile("", (), 0, dict(params), clock.since(birth), clock)
+    return Tile(leaves[0].path, leaves[0].shape, 0, params[leaves[0].path], clock.since(birth), clock)
+
+
+def _field(
+    rule: Rule,
+    name: str,
+    key: Key,
+    x: Tensor,
+    leaves: Mapping[str, Leaf],
+    paths: Sequence[str],
+    widest: torch.dtype,
+) -> StateField:
+    path, steps = name if rule.scope == "tree" else paths[0], list(key)
+    if rule.scope == "tree" or isinstance(rule, FunctionRule):  # its state holds dicts by path
+        path = next((str(step) for step in key if step in paths), path)
+        steps = [step for step in key if step != path]
+    slot = dotted(steps if isinstance(rule, Optimizer) else [name, *steps])
+    dtype = widest if x.dtype == torch.float64 else x.dtype
+    if rule.scope != "element" or x.ndim != 1:
+        return StateField(key, path, slot, tuple(x.shape), dtype, per_element=False)
+    if len(x) != min(leaves[path].numel, _TRIAL_NUMEL):
+        raise FzeroError(
+            f"the state {slot!r} of {path!r} has shape {tuple(x.shape)}, but a state of one dimension must "
+            "be shaped like the weights that `init` was given"
+        )
+    return StateField(key, path, slot, leaves[path].shape, dtype, per_element=True)
+
+
+def _claim(rule: Rule, field: StateField, taken: set[tuple[str, str]]) -> None:
+    reserved = field.slot in ("param", *SLOTS) and not isinstance(rule, Optimizer)
+    if reserved or (field.path, field.slot) in taken:
+        raise FzeroError(
+            f"the state {field.slot!r} of {field.path!r} is taken twice; give the rule another name"
+        )
+    taken.add((field.path, field.slot))
+
+
+def flatten_state(rule: Rule, state: Any) -> tuple[dict[Key, Tensor], optree.PyTreeSpec]:
+    """The leaves of a rule's state as tensors, and its structure."""
+    keys, values, treespec = flatten(state)
+    tensors = {}
+    for key, value in zip(keys, values, strict=True):
+        if isinstance(value, int | float):
+            value = torch.tensor(
+                value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+            )
+        elif not isinstance(value, Tensor):
+            name, kind = dotted([rule.name, *key]), type(value).__name__
+            raise FzeroError(f"the state {name!r} is a {kind}; it must be a tensor or a number")
+        tensors[key] = value
+    return tensors, treespec
+
+
+def choose_owners(bound: BoundRule, locations: Mapping[str, Location]) -> dict[str, int]:
     """Gives each divided leaf, largest first, to the shard that has the fewest elements so far."""
     owners: dict[str, int] = {}
     loads: dict[str | None, list[int]] = {}
-    for unit, segment in sorted(leaves.values(), key=lambda location: -location.segment.leaf.numel):
+    served = [locations[path] for path in bound.paths]
+    for unit, segment in sorted(served, key=lambda location: -location.segment.leaf.numel):
         if unit.divided:
             load = loads.setdefault(unit.policy.spec.axis, [0] * unit.shards)
             owners[segment.leaf.path] = shard = load.index(min(load))
@@ -78,51 +175,14 @@ def _balance(leaves: Locations) -> dict[str, int]:
     return owners
 
 
-def _call(rule: UserRule, leaves: Locations, owner: int | None, widest: torch.dtype) -> RuleCall:
-    unit, segment = location = next(iter(leaves.values()))
-    mine = owner in (None, unit.shard)
-    tensors, treespec = flatten_state(rule, _trial_state(rule, leaves))
-    fields = []
-    for key, tensor in tensors.items():
-        default = rule.label if rule.sees == "tree" else segment.leaf.path
-        path = next((str(step) for step in key if step in leaves), default)
-        slot = dotted([rule.label, *(step for step in key if step != path)])
-        flat = rule.sees == "shard" and tensor.ndim > 0
-        if flat and tensor.shape != (segment.leaf.numel,):
-            raise FzeroError(
-                f"elementwise: the state {slot!r} of {path!r} has shape {tuple(tensor.shape)}, but must be a "
-                "scalar or shaped like the weight that `init` was given; use fz.rule for other shapes"
-            )
-        span = location.share if flat else range(tensor.numel() if mine else 0)
-        shape = segment.leaf.shape if flat else tuple(tensor.shape)
-        divided = unit if owner is not None or (flat and unit.divided) else None
-        memory = memory_of(unit.master_placement) if tensor.ndim and rule.sees != "tree" else None
-        dtype = widest if tensor.dtype == torch.float64 else tensor.dtype
-        fields.append(StateField(key, path, slot, shape, dtype, span, flat, divided, memory))
-    return RuleCall(tuple(leaves), owner, mine, treespec, tuple(fields))
-
-
-def _trial_state(rule: UserRule, leaves: Locations) -> object:
-    """The rule's state for stand-in weights: only its structure, shapes and dtypes matter."""
-
-    def ones(location: Location, device: str) -> Tensor:
-        leaf, dtype = location.segment.leaf, location.unit.policy.work_dtype
-        return torch.ones((leaf.numel,) if rule.sees == "shard" else leaf.shape, dtype=dtype, device=device)
-
-    with torch.random.fork_rng([]):
-        try:
-            return rule.init({path: ones(leaves[path], "meta") for path in leaves})
-        except (RuntimeError, NotImplementedError, TypeError):  # it reads the values
-            return rule.init({path: ones(leaves[path], "cpu") for path in leaves})
-
-
-def flatten_state(rule: UserRule, state: object) -> tuple[dict[Key, Tensor], optree.PyTreeSpec]:
-    """The leaves of a rule's state as tensors, and its structure."""
-    keys, values, treespec = flatten(state)
-    tensors = {}
-    for key, value in zip(keys, values, strict=True):
-        if not isinstance(value, Tensor | int | float):
-            name, kind = dotted([rule.label, *key]), type(value).__name__
-            raise FzeroError(f"the state {name!r} is a {kind}; it must be a tensor or a number")
-        tensors[key] = torch.as_tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-    return tensors, treespec
+def place_fields(forms: Forms, owners: Owners, locations: Mapping[str, Location]) -> Iterator[PlacedField]:
+    """All fields but those that lie in the slots of units."""
+    for bound, by_leaf in forms.items():
+        for path in bound.paths[:1] if bound.rule.scope == "tree" else bound.paths:
+            unit, owner = locations[path].unit, owners.get(bound, {}).get(path)
+            for field in by_leaf[path].fields:
+                if not field.per_element:
+                    span = range(torch.Size(field.shape).numel() if owner in (None, unit.shard) else 0)
+                    offloadable = field.shape and bound.rule.scope == "leaf"
+                    memory = memory_of(unit.master_placement) if offloadable else None
+                    yield PlacedField(field, span, None if owner is None else unit, memory)

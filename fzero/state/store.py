@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from fzero.comm.agenda import Rounds
 from fzero.layout.units import Unit
 from fzero.lowering.plan import SlabKey
+from fzero.lowering.rules import BoundRule
 from fzero.state.tensors import LogicalTensor, logical_tensors
 from fzero.state.topology import Topology
 from fzero.storage.device import widest_dtype
@@ -46,6 +47,9 @@ class History:
     seed: int = 0
     calls: int = 0  # steps tried; the seed of dropout follows it
     rounds: Rounds = field(default_factory=dict)  # they fix the order of sums, so checkpoints hold them
+    hyperparams: Mapping[str, float] = field(default_factory=dict)  # those that the caller has set
+    # By path and slot: the step at which a rule's state was made, unless that is 0.
+    births: Mapping[tuple[str, str], int] = field(default_factory=dict)
 
 
 class Store:
@@ -85,6 +89,22 @@ class Store:
     @property
     def fault(self) -> str | None:
         return self.broken or next((slab.damage for slab in self.slabs.values() if slab.damage), None)
+
+    @property
+    def hyperparams(self) -> dict[str, float]:
+        return {**self.plan.hyperparams, **self.history.hyperparams}
+
+    def birth(self, bound: BoundRule, path: str) -> int:
+        """The step from which the rule counts its updates of this leaf."""
+        if not (births := self.history.births):
+            return 0
+        return min(
+            (births.get((f.path, f.slot), 0) for f in self.plan.rule_forms[bound][path].fields), default=0
+        )
+
+    def set_births(self, births: Mapping[tuple[str, str], int]) -> None:
+        self.history = replace(self.history, births={key: step for key, step in births.items() if step})
+        self._derived.clear()  # kernel calls are grouped by birth
 
     def derived(self, build: Callable[["Store"], T]) -> T:
         """`build(self)`, made once. It must not refer to the store: a cycle would keep the memory alive."""

@@ -75,8 +75,8 @@ def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterat
         yield param
         for slot, _ in unit.policy.slots:
             yield replace(param, slot=slot, kind="optimizer", slab=slabs[SlabKey(unit.index, "slot", slot)])
-    for f in plan.rule_state:
-        primary, slab = topology.primary(f.divided), slabs[SlabKey(f.path, "slot", f.slot)]
+    for f, span, divided, _ in plan.rule_state:
+        primary, slab = topology.primary(divided), slabs[SlabKey(f.path, "slot", f.slot)]
         yield LogicalTensor(
-            f.path, f.slot, "optimizer", f.shape, f.span.start, f.span.stop, primary, f.divided, slab
+            f.path, f.slot, "optimizer", f.shape, span.start, span.stop, primary, divided, slab
         )

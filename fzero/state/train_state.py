@@ -1,7 +1,7 @@
 """The train state: an immutable pytree over a store that steps update in place."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 import optree
@@ -15,8 +15,10 @@ from fzero.state.redistribute import as_share
 from fzero.state.store import History, Store
 from fzero.state.tensors import LogicalTensor
 from fzero.state.topology import Topology
+from fzero.transforms.hyperparams import check_values
 
 _PARTS = ("params", "opt_state", "counters")
+_REPLACEABLE = ("params", "opt_state", "hyperparams", "step", "loss_scale", "extra")
 _CONSUMED = """this state was consumed by a step, which reused its memory. Use the one it returned:
 
     state, metrics = step(state, batch)
@@ -81,6 +83,11 @@ class TrainState:
         return self._frame.history.calls
 
     @property
+    def hyperparams(self) -> dict[str, float]:
+        """The present value of each `Hyperparam` in the chain."""
+        return {**self._frame.topology.plan.hyperparams, **self._frame.history.hyperparams}
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The whole shape of each leaf."""
         return {leaf.path: leaf.shape for leaf in self._frame.topology.plan.tree.leaves}
@@ -96,13 +103,13 @@ class TrainState:
         return self._frame.extra
 
     def replace(self, *, donate: bool = False, **changes: Any) -> "TrainState":
-        """A copy with other `params`, `opt_state`, `step`, `loss_scale` or `extra`.
+        """A copy with other `params`, `opt_state`, `hyperparams`, `step`, `loss_scale` or `extra`.
 
         Name only the leaves that change. Each may be this rank's share or the whole tensor.
         `donate` consumes this state and reuses its memory, unless a frozen leaf changes.
         """
-        if unknown := sorted(changes.keys() - {"params", "opt_state", "step", "loss_scale", "extra"}):
-            raise FzeroError(f"replace takes params, opt_state, step, loss_scale and extra, not {unknown}")
+        if unknown := sorted(changes.keys() - set(_REPLACEABLE)):
+            raise FzeroError(f"replace takes {', '.join(_REPLACEABLE[:-1])} and extra, not {unknown}")
         counters: dict[str, float] = {}
         if "step" in changes:
             counters["step"] = check_count("replace", "step", _number(changes["step"]), low=0)
@@ -110,6 +117,10 @@ class TrainState:
             scale = _number(changes["loss_scale"])
             counters["loss_scale"] = check_number("replace", "loss_scale", scale, open_low=True)
         old = store_of(self)
+        hyperparams = {
+            **old.history.hyperparams,
+            **check_values(old.plan.recipe.rules, changes.get("hyperparams", {})),
+        }
         shares = _shares(old, changes.get("params", {}), changes.get("opt_state", {}))
         # Other states may hold the same frozen slabs, so a write to those needs a copy.
         frozen = any(old.tensors[key].kind == "frozen" for key in shares)
@@ -117,6 +128,9 @@ class TrainState:
         if donate:
             consume(self)
         _fill(store, shares, counters)
+        store.history = replace(store.history, hyperparams=hyperparams)
+        if "step" in counters and store.history.births:
+            store.set_births({})  # so that all rules count from the new step
         return TrainState(store, changes.get("extra", self.extra))
 
     def __repr__(self) -> str:

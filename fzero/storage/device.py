@@ -154,14 +154,21 @@ def pin(tensor: Tensor, owner: object, pages: object) -> None:
     weakref.finalize(owner, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
 
 
+def _generators(device: torch.device) -> list[torch.Generator]:
+    if not is_accelerator(device):
+        return [torch.default_generator]
+    return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
+
+
+def generator_states(device: torch.device) -> list[Tensor]:
+    return [generator.get_state() for generator in _generators(device)]
+
+
 @contextmanager
 def seeded_torch(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[int]:
     """Makes torch's draws depend on `key` alone, and afterwards puts the caller's generators back."""
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
-    generators = [torch.default_generator]
-    if is_accelerator(device):
-        generators.append(torch.get_device_module(device).default_generators[device.index])
-    states = [generator.get_state() for generator in generators]
+    generators, states = _generators(device), generator_states(device)
     try:
         for generator in generators:
             generator.manual_seed(seed)

@@ -1,43 +1,31 @@
 """The built-in optimizers: their hyperparameters, their state, and the fused kernels that they call."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 import fzero_kernels as kernels
-from fzero.errors import FzeroError, check_number
-from fzero.storage.device import upload, widest_dtype
+from fzero.errors import FzeroError
+from fzero.storage.device import widest_dtype
+from fzero.transforms.hyperparams import Clock, Scalar, check_scalar
 from fzero.transforms.precision import check_dtype
-from fzero.transforms.recipe import Rule, Transform
+from fzero.transforms.protocol import FusedRule, Operands
+from fzero.transforms.recipe import Transform
+from fzero.transforms.tile import Tile
 
-Scalar = float | Callable[[Tensor], Tensor]
-# Lists of equal length under the names "master", "grad", each slot, and "weights" where those are a copy.
-Operands = Mapping[str, Sequence[Tensor]]
-
-
-def value_at(scalar: Scalar, count: Tensor) -> Any:
-    """A number as it is, or a schedule's value after `count` updates."""
-    if not callable(scalar):
-        return scalar
-    value = scalar(count.clone())
-    if isinstance(value, int | float):
-        return float(value)
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        raise FzeroError(f"the schedule {scalar!r} must return one number, not {value!r}")
-    return upload(value.detach().reshape(()), count.device, widest_dtype(count.device))
+SLOTS = ("mu", "nu", "max_nu", "momentum")  # they stand in `opt_state` without their optimizer's name
 
 
 @dataclass(frozen=True)
-class Optimizer(Rule):
-    """`measure`, if `layerwise`, is a first pass whose sums are joined over ranks; `apply` writes."""
+class Optimizer(FusedRule):
+    """Its state starts as zeros. Among rules that have no kernel, its own runs on a copy of each tile."""
 
-    layerwise: ClassVar[bool] = False
     lr: Scalar
-    weight_decay: float
+    weight_decay: Scalar
     state_dtype: torch.dtype | None
     maximize: bool
 
@@ -45,57 +33,86 @@ class Optimizer(Rule):
     def slots(self) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def hyper(self, count: Tensor) -> dict[str, Any]:
-        """The kernels' keywords for the update that follows `count` others."""
-        return {"step": count + 1, "lr": value_at(self.lr, count), "weight_decay": self.weight_decay}
+    def init(self, tile: Tile) -> dict[str, Tensor]:
+        dtype = None if tile.params.is_complex() else self.state_dtype
+        return {slot: torch.zeros_like(tile.params, dtype=dtype) for slot in self.slots}
 
-    def measure(self, on: Operands, **hyper: Any) -> Tensor:
-        raise NotImplementedError
+    def update(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Tensor, Any]:
+        on, lists, keywords = self._copies(updates, state, tile)
+        if self.layerwise:
+            self.moments(on, lists, **keywords)
+        self.apply(on, lists, tile.totals[0] if self.layerwise else None, **keywords)
+        return on["master"][0].sub_(tile.params), {slot: tensors[0] for slot, tensors in lists.items()}
 
-    def apply(self, on: Operands, squares: Tensor | None, **hyper: Any) -> None:
-        raise NotImplementedError
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        return {
+            "step": count + 1,
+            "lr": clock.value(self.lr),
+            "weight_decay": clock.value(self.weight_decay),
+            "grad_scale": -grad_scale if self.maximize else grad_scale,
+        }
+
+    def _copies(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Operands, Operands, dict[str, Any]]:
+        lists = {slot: [tensor.clone()] for slot, tensor in state.items()}
+        return (
+            {"master": [tile.params.clone()], "grad": [updates]},
+            lists,
+            self.keywords(tile.clock, tile.count, 1.0),
+        )
 
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
     name = "sgd"
     momentum: Scalar
-    dampening: float
+    dampening: Scalar
     nesterov: bool
 
     @property
     def slots(self) -> tuple[str, ...]:
         return ("momentum",) if self.momentum else ()
 
-    def hyper(self, count: Tensor) -> dict[str, Any]:
-        momentum = value_at(self.momentum, count)
-        return super().hyper(count) | {
-            "momentum": momentum,
-            "dampening": self.dampening,
-            "nesterov": self.nesterov,
-        }
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        own = {"momentum": clock.value(self.momentum), "dampening": clock.value(self.dampening)}
+        return super().keywords(clock, count, grad_scale) | own | {"nesterov": self.nesterov}
 
-    def apply(self, on: Operands, squares: Tensor | None, **hyper: Any) -> None:
-        kernels.sgd_(on["master"], on["grad"], on.get("momentum"), copies=on.get("weights"), **hyper)
+    def apply(self, on: Operands, state: Operands, squares: Tensor | None, **keywords: Any) -> None:
+        kernels.sgd_(on["master"], on["grad"], state.get("momentum"), copies=on.get("weights"), **keywords)
+
+
+@dataclass(frozen=True)
+class Lion(Optimizer):
+    name = "lion"
+    betas: tuple[Scalar, Scalar]
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("mu",)
+
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        return super().keywords(clock, count, grad_scale) | {"betas": tuple(map(clock.value, self.betas))}
+
+    def apply(self, on: Operands, state: Operands, squares: Tensor | None, **keywords: Any) -> None:
+        kernels.lion_(on["master"], on["grad"], state["mu"], copies=on.get("weights"), **keywords)
 
 
 @dataclass(frozen=True)
 class Moments(Optimizer):
     betas: tuple[Scalar, Scalar]
-    eps: float
+    eps: Scalar
     bias_correction: bool | Literal["lr"]
 
     @property
     def slots(self) -> tuple[str, ...]:
         return ("mu", "nu")
 
-    def hyper(self, count: Tensor) -> dict[str, Any]:
-        betas = tuple(value_at(beta, count) for beta in self.betas)
-        hyper: dict[str, Any] = super().hyper(count) | {"betas": betas, "eps": self.eps}
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        betas, found = tuple(map(clock.value, self.betas)), super().keywords(clock, count, grad_scale)
         if self.bias_correction == "lr":
-            step = hyper["step"].to(widest_dtype(count.device))
-            hyper["lr"] = hyper["lr"] * (1 - betas[1] ** step).sqrt() / (1 - betas[0] ** step)
-        return hyper | {"bias_correction": self.bias_correction is True}
+            step = found["step"].to(widest_dtype(count.device))
+            found["lr"] = found["lr"] * (1 - betas[1] ** step).sqrt() / (1 - betas[0] ** step)
+        own = {"betas": betas, "eps": clock.value(self.eps), "bias_correction": self.bias_correction is True}
+        return found | own
 
 
 @dataclass(frozen=True)
@@ -108,17 +125,17 @@ class Adam(Moments):
     def slots(self) -> tuple[str, ...]:
         return (*super().slots, "max_nu") if self.amsgrad else super().slots
 
-    def hyper(self, count: Tensor) -> dict[str, Any]:
-        hyper = super().hyper(count) | {"decoupled": self.decay != "gradient"}
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        found = super().keywords(clock, count, grad_scale) | {"decoupled": self.decay != "gradient"}
         if self.decay == "after":
             # (p - lr u)(1 - r) is the usual update with lr (1 - r) and the decay divided by (1 - r).
-            keep = 1 - value_at(self.lr, count) * self.weight_decay
-            hyper |= {"lr": hyper["lr"] * keep, "weight_decay": _ratio(1 - keep, hyper["lr"] * keep)}
-        return hyper
+            keep = 1 - clock.value(self.lr) * found["weight_decay"]
+            found |= {"lr": found["lr"] * keep, "weight_decay": _ratio(1 - keep, found["lr"] * keep)}
+        return found
 
-    def apply(self, on: Operands, squares: Tensor | None, **hyper: Any) -> None:
-        extra: dict[str, Any] = {"max_nus": on.get("max_nu"), "copies": on.get("weights")}
-        kernels.adam_(on["master"], on["grad"], on["mu"], on["nu"], **extra, **hyper)
+    def apply(self, on: Operands, state: Operands, squares: Tensor | None, **keywords: Any) -> None:
+        extra: dict[str, Any] = {"max_nus": state.get("max_nu"), "copies": on.get("weights")}
+        kernels.adam_(on["master"], on["grad"], state["mu"], state["nu"], **extra, **keywords)
 
 
 def _ratio(top: Any, bottom: Any) -> Any:
@@ -131,25 +148,28 @@ def _ratio(top: Any, bottom: Any) -> Any:
 class Lamb(Moments):
     name = "lamb"
     layerwise = True
-    trust_bounds: tuple[float, float]
+    trust_bounds: tuple[Scalar, Scalar]
     eps_inside_sqrt: bool
 
-    def hyper(self, count: Tensor) -> dict[str, Any]:
-        return super().hyper(count) | {"eps_inside_sqrt": self.eps_inside_sqrt}
+    def measure(self, updates: Tensor, state: Any, tile: Tile) -> Sequence[Tensor]:
+        on, lists, keywords = self._copies(updates, state, tile)
+        return [self.moments(on, lists, **keywords)]
 
-    def measure(self, on: Operands, **hyper: Any) -> Tensor:
-        del hyper["lr"]
-        return kernels.lamb_moments_(on["master"], on["grad"], on["mu"], on["nu"], **hyper)
+    def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
+        own = {"eps_inside_sqrt": self.eps_inside_sqrt, "bounds": tuple(map(clock.value, self.trust_bounds))}
+        return super().keywords(clock, count, grad_scale) | own
 
-    def apply(self, on: Operands, squares: Tensor | None, **hyper: Any) -> None:
+    def moments(self, on: Operands, state: Operands, **keywords: Any) -> Tensor:
+        del keywords["lr"], keywords["bounds"]
+        return kernels.lamb_moments_(on["master"], on["grad"], state["mu"], state["nu"], **keywords)
+
+    def apply(self, on: Operands, state: Operands, squares: Tensor | None, **keywords: Any) -> None:
         assert squares is not None
-        del hyper["grad_scale"]
-        ratios = kernels.trust_ratios(squares, self.trust_bounds)
-        kernels.lamb_apply_(on["master"], on["mu"], on["nu"], ratios, copies=on.get("weights"), **hyper)
-
-
-def check_scalar(owner: str, name: str, value: Any, high: float = math.inf) -> Scalar:
-    return value if callable(value) else check_number(owner, name, value, high=high)
+        del keywords["grad_scale"]
+        ratios = kernels.trust_ratios(squares, keywords.pop("bounds"))
+        kernels.lamb_apply_(
+            on["master"], state["mu"], state["nu"], ratios, copies=on.get("weights"), **keywords
+        )
 
 
 def _pair(owner: str, name: str, value: Any) -> tuple[Any, Any]:
@@ -162,7 +182,7 @@ def _common(owner: str, lr: Any, weight_decay: Any, state_dtype: Any, maximize: 
     dtype = None if state_dtype is None else check_dtype(owner, "state_dtype", state_dtype)
     return (
         check_scalar(owner, "lr", lr),
-        check_number(owner, "weight_decay", weight_decay),
+        check_scalar(owner, "weight_decay", weight_decay),
         dtype,
         bool(maximize),
     )
@@ -173,20 +193,20 @@ def _moments(owner: str, betas: Any, eps: Any, bias_correction: Any) -> tuple[An
         raise FzeroError(f"{owner}: bias_correction must be True, False or 'lr', not {bias_correction!r}")
     pair = enumerate(_pair(owner, "betas", betas))
     checked = tuple(check_scalar(owner, f"betas[{i}]", beta, high=1.0) for i, beta in pair)
-    return checked, check_number(owner, "eps", eps), bias_correction
+    return checked, check_scalar(owner, "eps", eps), bias_correction
 
 
 def sgd(
     lr: Scalar = 1e-3,
     momentum: Scalar = 0.0,
-    dampening: float = 0.0,
-    weight_decay: float = 0.0,
+    dampening: Scalar = 0.0,
+    weight_decay: Scalar = 0.0,
     nesterov: bool = False,
     *,
     maximize: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Stochastic gradient descent, as `torch.optim.SGD`. `lr` and `momentum` may be schedules.
+    """Stochastic gradient descent, as `torch.optim.SGD`.
 
     >>> tx = fz.sgd(0.5)
     >>> state, _ = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(1)}), {"w": torch.ones(1)})
@@ -199,7 +219,7 @@ def sgd(
         )
     own: tuple[Any, ...] = (
         check_scalar("sgd", "momentum", momentum),
-        check_number("sgd", "dampening", dampening),
+        check_scalar("sgd", "dampening", dampening),
         bool(nesterov),
     )
     return SGD(*_common("sgd", lr, weight_decay, state_dtype, maximize), *own)
@@ -208,8 +228,8 @@ def sgd(
 def adam(
     lr: Scalar = 1e-3,
     betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: float = 0.0,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 0.0,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -229,8 +249,8 @@ def adam(
 def adamw(
     lr: Scalar = 1e-3,
     betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-    eps: float = 1e-8,
-    weight_decay: float = 1e-2,
+    eps: Scalar = 1e-8,
+    weight_decay: Scalar = 1e-2,
     amsgrad: bool = False,
     *,
     maximize: bool = False,
@@ -238,7 +258,7 @@ def adamw(
     decay_after: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
-    """Adam with decoupled decay, as `torch.optim.AdamW`. `lr` and each beta may be a schedule.
+    """Adam with decoupled decay, as `torch.optim.AdamW`.
 
     `bias_correction="lr"` corrects the learning rate instead of the moments, which moves `eps`.
     `decay_after` decays the updated weight instead of the old one. `state_dtype` is the moments' dtype.
@@ -257,12 +277,12 @@ def adamw(
 def lamb(
     lr: Scalar = 1e-3,
     betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-    eps: float = 1e-6,
-    weight_decay: float = 0.0,
+    eps: Scalar = 1e-6,
+    weight_decay: Scalar = 0.0,
     *,
     maximize: bool = False,
     bias_correction: bool | Literal["lr"] = True,
-    trust_bounds: tuple[float, float] = (0.0, math.inf),
+    trust_bounds: tuple[Scalar, Scalar] = (0.0, math.inf),
     eps_inside_sqrt: bool = False,
     state_dtype: torch.dtype | None = None,
 ) -> Transform:
@@ -276,7 +296,8 @@ def lamb(
     18.0
     """
     low, high = _pair("lamb", "trust_bounds", trust_bounds)
-    low = check_number("lamb", "trust_bounds[0]", low)
-    high = high if high == math.inf else check_number("lamb", "trust_bounds[1]", high, low=low)
+    low = check_scalar("lamb", "trust_bounds[0]", low)
+    if high != math.inf:
+        high = check_scalar("lamb", "trust_bounds[1]", high, low=low if isinstance(low, float) else 0.0)
     own = (*_moments("lamb", betas, eps, bias_correction), (low, high), bool(eps_inside_sqrt))
     return Lamb(*_common("lamb", lr, weight_decay, state_dtype, maximize), *own)

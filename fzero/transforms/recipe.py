@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from fzero.errors import FzeroError, check_count, check_number
+from fzero.errors import FzeroError, check_count
 from fzero.layout.tree import Merge, as_patterns, check_merge
+
+if TYPE_CHECKING:
+    from fzero.transforms.protocol import Rule
 
 S = TypeVar("S", bound="Setting")
 
@@ -34,7 +37,7 @@ class Transform:
     True
     """
 
-    name: ClassVar[str]
+    name: str
 
     def __call__(self, recipe: Recipe) -> Recipe:
         raise NotImplementedError
@@ -45,13 +48,6 @@ class Setting(Transform):
         if type(self) in recipe.settings:
             raise FzeroError(f"the chain holds {self.name} twice; keep one of them")
         return replace(recipe, settings={**recipe.settings, type(self): self})
-
-
-class Rule(Transform):
-    """Turns the values that reach it (at first the mean gradient) into those for the next rule."""
-
-    def __call__(self, recipe: Recipe) -> Recipe:
-        return replace(recipe, rules=(*recipe.rules, self))
 
 
 def recipe_of(tx: Any) -> Recipe:
@@ -173,44 +169,3 @@ def capture_update() -> Transform:
     >>> tx = fz.chain(fz.capture_update(), fz.adam(1e-3))
     """
     return CaptureUpdate()
-
-
-@dataclass(frozen=True)
-class Clip(Rule):
-    name = "clip"
-    max_norm: float
-    eps: float
-
-
-def clip(max_norm: float, *, eps: float = 1e-6) -> Transform:
-    """Multiplies by min(1, max_norm / (norm + eps)), for the L2 norm over all leaves and ranks.
-
-    >>> tx = fz.chain(fz.clip(1.0), fz.sgd(1.0))
-    >>> state = fz.init(tx, {"w": torch.zeros(1)})
-    >>> state, metrics = fz.apply_gradients(tx, state, {"w": torch.tensor([50.0])})
-    >>> float(metrics.grad_norm), round(float(state.params["w"]), 4)
-    (50.0, -1.0)
-    """
-    return Clip(check_number("clip", "max_norm", max_norm, open_low=True), check_number("clip", "eps", eps))
-
-
-@dataclass(frozen=True)
-class Partition(Rule):
-    name = "partition"
-    groups: tuple[tuple[str, tuple[Rule, ...]], ...]
-
-
-def partition(groups: Mapping[str, Transform]) -> Transform:
-    """Gives each trained leaf the rule, or chain of rules, of the first glob that matches its path.
-
-    >>> tx = fz.partition({"*.bias": fz.adamw(1e-3, weight_decay=0.0), "*": fz.adamw(1e-3, weight_decay=0.1)})
-    """
-    if not isinstance(groups, Mapping) or not groups:
-        raise FzeroError(f"partition takes a dict such as {{'*': fz.adam(1e-3)}}, not {groups!r}")
-    recipes = {pattern: recipe_of(groups[pattern]) for pattern in as_patterns("partition", groups)}
-    for pattern, recipe in recipes.items():
-        for setting in recipe.settings.values():
-            raise FzeroError(
-                f"partition: {setting.name} serves all leaves; move it out of the group {pattern!r}"
-            )
-    return Partition(tuple((pattern, recipe.rules) for pattern, recipe in recipes.items()))

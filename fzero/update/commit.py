@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,7 @@ from torch import Tensor
 
 from fzero.grads.handle import GradHandle
 from fzero.grads.phases import phase
-from fzero.state.store import History
-from fzero.transforms.optimizers import Optimizer, value_at
+from fzero.transforms.hyperparams import Clock
 from fzero.update.fused import prepare_fused
 from fzero.update.rules import PreparedUpdate
 from fzero.update.skips import Verdict, advance_counters, check_skip_limit, judge
@@ -22,7 +22,7 @@ class Metrics(NamedTuple):
     Attributes:
         loss: Σtotal / Σcount over all microbatches and ranks.
         grad_norm: of the mean gradient, unscaled and before clipping.
-        lr: of the last built-in optimizer in the chain, or NaN if there is none.
+        lr: of the last optimizer in the chain that has one, or else NaN.
         loss_scale: the one that backward ran at.
         skipped: whether the update was left out, as the gradient was not finite or nothing was counted.
         aux: the mean of the loss's `aux`, or None.
@@ -44,8 +44,8 @@ class Metrics(NamedTuple):
 
 def report(grads: GradHandle, verdict: Verdict) -> Metrics:
     plan, outcome, norm = grads.store.plan, grads.outcome, grads.norm
-    optimizers = [bound.rule for bound in plan.rules if isinstance(bound.rule, Optimizer)]
-    lr = value_at(optimizers[-1].lr, grads.store.counters.step) if optimizers else math.nan
+    rates = [rate for bound in plan.rules if (rate := getattr(bound.rule, "lr", None)) is not None]
+    lr = Clock(grads.store.counters.step, grads.store.hyperparams).value(rates[-1]) if rates else math.nan
     numbers = (outcome.loss, norm, torch.zeros_like(norm) + lr, outcome.loss_scale)
     loss, norm, lr, scale = (number.to(plan.report_dtype, copy=True) for number in numbers)
     return Metrics(loss, norm, lr, scale, verdict.skip.clone(), outcome.aux)
@@ -62,7 +62,9 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
         with stores[0].topology.control.together():  # no rank writes unless all can
             metrics = [report(grads, verdict) for grads in handles]
             counters = [advance_counters(store, verdict) for store in stores]
-            kernels = [prepare_fused(each.store, each.factors, verdict.skip) for each in prepared]
+            kernels = [prepare_fused(x.store, x.clock, x.factors, verdict.skip) for x in prepared]
+            for each in prepared:
+                each.rehearse()
             check_skip_limit(stores, counters, verdict)
         for store in stores:
             store.broken = "an update stopped half-way through it"
@@ -72,7 +74,7 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
             rest.write()
             store.gather_weights()
             store.counters = advanced
-            store.history = History(store.history.seed, store.history.calls + 1, grads.outcome.rounds)
+            store.history = replace(store.history, calls=store.history.calls + 1, rounds=grads.outcome.rounds)
         retire()
         for store in stores:
             store.broken = None

@@ -1,4 +1,4 @@
-"""Runs the built-in optimizers' kernels."""
+"""Runs the kernels of the fused groups."""
 
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -10,38 +10,48 @@ from torch import Tensor
 from fzero.lowering.rules import ParamGroup
 from fzero.state.store import Store
 from fzero.storage.device import HOST, upload, widest_dtype
+from fzero.transforms.hyperparams import Clock
 from fzero.update.capture import Replay, captures
-from fzero.update.operands import FusedUpdate, KernelCall
+from fzero.update.operands import FusedUpdate, Launch
 
-Keywords = Mapping[ParamGroup, dict[str, Any]]  # for each group, the arguments of its optimizer's kernels
+Keywords = Mapping[Launch, dict[str, Any]]
 
 
-def prepare_fused(store: Store, factors: Mapping[ParamGroup, Tensor], skip: Tensor) -> Callable[[], None]:
-    """A function that updates the groups in `factors` in place. Each gradient is read times its factor."""
-    calls, inputs = store.derived(FusedUpdate).calls, [store.counters.step, skip, *factors.values()]
-
-    def keywords(count: Tensor, skip: Tensor, *values: Tensor) -> Keywords:
-        return {
-            group: rule.hyper(count) | {"grad_scale": -factor if rule.maximize else factor, "skip": skip}
-            for group, factor in zip(factors, values, strict=True)
-            if (rule := group.optimizer)
-        }
-
-    ready = keywords(*inputs)  # here, so that a schedule that raises does so before anything is written
+def prepare_fused(
+    store: Store, clock: Clock, factors: Mapping[ParamGroup, Tensor], skip: Tensor
+) -> Callable[[], None]:
+    """A function that updates the fused groups in place. Each gradient is read times its group's factor."""
+    launches = store.derived(FusedUpdate).launches
+    # Here, so that a schedule that raises does so before anything is written.
+    ready = _keywords(launches, clock, factors, skip)
     if store.plan.offloads:
         # The kernels may run on the host, and a skipped step must not write staging buffers back.
         if skip.item():
             return lambda: None
-        ready = {group: optree.tree_map(_number, each | {"skip": None}) for group, each in ready.items()}  # type: ignore[arg-type,misc]
+        ready = {launch: optree.tree_map(_number, each | {"skip": None}) for launch, each in ready.items()}  # type: ignore[arg-type,misc]
     # A graph that holds a collective, as LAMB's would, keeps NCCL from shutting down.
     elif ready and captures(store) and (store.topology.alone or not _layerwise(ready)):
-        replay = store.derived(Replay)
-        return lambda: replay(lambda *tensors: optimize(store, calls, keywords(*tensors)), inputs)
-    return lambda: optimize(store, calls, ready)
+        hyperparams = store.hyperparams
+
+        def run(step: Tensor, skip: Tensor, *values: Tensor) -> None:
+            recorded = Clock(step, dict(zip(hyperparams, values[len(factors) :], strict=True)))
+            _optimize(store, _keywords(launches, recorded, dict(zip(factors, values, strict=False)), skip))
+
+        values = [skip.new_full((), value, dtype=torch.float64) for value in hyperparams.values()]
+        return lambda: store.derived(Replay)(run, [clock.step, skip, *factors.values(), *values])
+    return lambda: _optimize(store, ready)
 
 
-def optimize(store: Store, calls: Callable[[bool], Iterable[KernelCall]], keywords: Keywords) -> None:
-    """Runs the optimizers of the groups in `keywords`. `calls` is as in `FusedUpdate`."""
+def _keywords(
+    launches: Iterable[Launch], clock: Clock, factors: Mapping[ParamGroup, Tensor], skip: Tensor
+) -> Keywords:
+    return {
+        x: x.rule.keywords(clock, clock.since(x.birth), factors[x.group]) | {"skip": skip} for x in launches
+    }
+
+
+def _optimize(store: Store, keywords: Keywords) -> None:
+    calls = store.derived(FusedUpdate).calls
     # LAMB's Σp² and Σu² by leaf. Each device on which kernels run has a table, so no tile waits for a copy.
     tables: dict[torch.device, Tensor] = {}
     if _layerwise(keywords):
@@ -49,24 +59,26 @@ def optimize(store: Store, calls: Callable[[bool], Iterable[KernelCall]], keywor
         shape = (len(store.plan.leaf_index), 2)
         tables = {d: torch.zeros(shape, dtype=widest_dtype(d), device=d) for d in devices}
         with store.disk_errors():
-            for group, optimizer, operands, leaf_index in calls(True):
-                if optimizer.layerwise:
-                    tables[leaf_index.device][leaf_index] += optimizer.measure(operands, **keywords[group])
+            for launch, operands, state, leaf_index in calls(True):
+                if launch.rule.layerwise:
+                    tables[leaf_index.device][leaf_index] += launch.rule.moments(
+                        operands, state, **keywords[launch]
+                    )
         total = store.derived(_is_primary) * sum(t.to(tables[store.device]) for t in tables.values())
         store.topology.world.all_reduce(total)()
         tables = {device: total.to(device) for device in tables}
     with store.disk_errors():
-        for group, optimizer, operands, leaf_index in calls(False):
-            squares = tables[leaf_index.device][leaf_index] if tables else None
-            optimizer.apply(operands, squares, **keywords[group])
+        for launch, operands, state, leaf_index in calls(False):
+            squares = tables[leaf_index.device][leaf_index] if launch.rule.layerwise else None
+            launch.rule.apply(operands, state, squares, **keywords[launch])
 
 
 def _number(value: object) -> object:
     return value.item() if isinstance(value, Tensor) else value
 
 
-def _layerwise(groups: Iterable[ParamGroup]) -> bool:
-    return any(group.optimizer and group.optimizer.layerwise for group in groups)
+def _layerwise(launches: Iterable[Launch]) -> bool:
+    return any(launch.rule.layerwise for launch in launches)
 
 
 def _is_primary(store: Store) -> Tensor:

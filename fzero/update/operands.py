@@ -1,33 +1,41 @@
 """The fused kernels' operands: all that lies in one place at once, and what is offloaded tile by tile."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 import fzero_kernels as kernels
-from fzero.layout.spec import Disk, Host, disk_of, memory_of, sharded_parts
-from fzero.layout.units import PAGE_NUMEL, Unit, cut
-from fzero.lowering.plan import SlabKey
-from fzero.lowering.rules import ParamGroup
+from fzero.layout.spec import memory_of
+from fzero.layout.units import Unit, cut
+from fzero.lowering.rules import BoundRule, ParamGroup
 from fzero.state.store import Store
-from fzero.storage.device import HOST, is_accelerator
-from fzero.storage.pool import allocate
-from fzero.storage.slab import Slab
-from fzero.storage.stream import Access, stream, tile_numel
-from fzero.transforms.optimizers import Operands, Optimizer
+from fzero.storage.device import HOST
+from fzero.storage.stream import Access, stream
+from fzero.transforms.protocol import FusedRule, Operands
+from fzero.update.pieces import Slabs, slot_name, staging_buffers, unit_slabs, views_on
 
-Slabs = dict[str, Slab]  # of one unit, under the names of `Operands`
+
+class Launch(NamedTuple):
+    """One rule's kernel, for the leaves that can share its keywords."""
+
+    group: ParamGroup
+    bound: BoundRule
+    birth: int  # of the rule's state
+
+    @property
+    def rule(self) -> FusedRule:
+        return cast(FusedRule, self.bound.rule)
 
 
 class KernelCall(NamedTuple):
-    """One launch of an optimizer's kernel, on lists of tensors."""
+    """A launch on lists of tensors."""
 
-    group: ParamGroup
-    optimizer: Optimizer
+    launch: Launch
     operands: Operands
+    state: Any
     leaf_index: Tensor  # `leaf_index[i]` is the leaf that tensor i of each list belongs to
 
 
@@ -35,26 +43,27 @@ class FusedUpdate:
     """The kernel calls that update a store's fused groups in place."""
 
     def __init__(self, store: Store) -> None:
-        self._topology = store.topology
-        self._groups = {path: group for group in store.plan.groups if group.fused for path in group.paths}
+        self._topology, self._forms = store.topology, store.plan.rule_forms
+        self._launches = {
+            path: tuple(Launch(group, bound, store.birth(bound, path)) for bound in group.rules)
+            for group in store.plan.groups
+            if group.fused
+            for path in group.paths
+        }
+        self.launches = list(dict.fromkeys(launch for each in self._launches.values() for launch in each))
         # By the device on which their kernels run: the units of which some slab lies elsewhere.
         self._streamed: dict[torch.device, dict[Unit, Slabs]] = defaultdict(dict)
         resident = []
         for unit in store.plan.trained:
-            if not any(segment.leaf.path in self._groups for segment in unit.segments):
-                continue
-            slabs = {"master": store.master(unit), "grad": store.grad(unit)}
-            slabs |= {slot: store.slabs[SlabKey(unit.index, "slot", slot)] for slot, _ in unit.policy.slots}
-            if store.plan.has_master(unit):
-                slabs["weights"] = store.weights(unit)
-            device = store.device if memory_of(unit.master_placement) is None else HOST
-            views = {n: x for n, slab in slabs.items() if (x := slab.view(unit.owned, device)) is not None}
-            if len(views) == len(slabs):
-                resident.append((unit, unit.owned, views))
-            else:
-                self._streamed[device][unit] = slabs
+            if unit.policy.fused:
+                slabs = unit_slabs(store, unit)
+                device = store.device if memory_of(unit.master_placement) is None else HOST
+                if views := views_on(device, unit, slabs):
+                    resident.append((unit, unit.owned, views))
+                else:
+                    self._streamed[device][unit] = slabs
         self._resident = list(self._join(resident))
-        self._buffers = {on: _buffers(units, on, store.device) for on, units in self._streamed.items()}
+        self._buffers = {on: staging_buffers(units, on, store.device) for on, units in self._streamed.items()}
 
     def calls(self, measuring: bool) -> Iterator[KernelCall]:
         """The calls of the pass that writes weights, or of the one before it that finds LAMB's norms."""
@@ -67,42 +76,34 @@ class FusedUpdate:
 
     def _accesses(self, unit: Unit, slabs: Slabs, measuring: bool) -> dict[str, Access]:
         """What a pass reads and writes of a unit. Nothing moves that the pass does not need."""
-        groups = {self._groups.get(segment.leaf.path) for segment in unit.segments}
-        layerwise = [group.optimizer.layerwise for group in groups if group and group.optimizer]
-        slots = {slot for slot, _ in unit.policy.slots}
-        if measuring:
-            reads, writes = ({"master", "grad", *slots}, slots) if any(layerwise) else (set(), set())
-        elif all(layerwise):  # the first pass has used the gradient and written the moments
-            reads, writes = {"master", *slots}, {"master", "weights"}
-        else:
-            reads, writes = {"master", "grad", *slots}, {"master", "weights", *slots}
+        reads: set[str] = set()
+        writes: set[str] = set()
+        for path in (segment.leaf.path for segment in unit.segments):
+            for launch in self._launches[path]:
+                slots = {slot_name(field.slot) for field in self._forms[launch.bound][path].fields}
+                if measuring and not launch.rule.layerwise:
+                    continue
+                reads |= {"master", *slots}
+                # A layerwise rule uses the gradient and writes its moments in the first pass.
+                if measuring == launch.rule.layerwise:
+                    reads |= set() if launch.rule.watches else {"grad"}
+                    writes |= slots
+        writes |= set() if measuring else {"master", "weights"}
         return {n: Access(slab, n in reads, n in writes) for n, slab in slabs.items() if n in reads | writes}
 
     def _join(self, tiles: Iterable[tuple[Unit, range, dict[str, Tensor]]]) -> Iterator[KernelCall]:
-        """Cuts tiles into their leaves, and makes one call of all that share a group, dtypes and a device."""
-        pieces: dict[tuple[ParamGroup, object], dict[str, dict[str, Tensor]]] = defaultdict(dict)
+        """Cuts tiles into their leaves, and joins all that share their launches, dtypes and a device."""
+        pieces: dict[tuple[tuple[Launch, ...], object], dict[str, dict[str, Tensor]]] = defaultdict(dict)
         for unit, span, tensors in tiles:
             form = tuple((name, tensor.dtype, tensor.device) for name, tensor in tensors.items())
             for segment, part in unit.pieces(span):
-                if group := self._groups.get(segment.leaf.path):
-                    parts = {name: cut(tensor, span, part) for name, tensor in tensors.items()}
-                    pieces[group, form][segment.leaf.path] = parts
-        for (group, _), by_path in pieces.items():
-            names = next(iter(by_path.values()))
+                parts = {name: cut(tensor, span, part) for name, tensor in tensors.items()}
+                pieces[self._launches[segment.leaf.path], form][segment.leaf.path] = parts
+        for (launches, _), by_path in pieces.items():
+            path, names = next(iter(by_path.items()))
             lists = {name: kernels.TensorList(each[name] for each in by_path.values()) for name in names}
-            assert group.optimizer is not None
             leaf_index = self._topology.leaf_indices(by_path, lists["master"].device)
-            yield KernelCall(group, group.optimizer, lists, leaf_index)
-
-
-def _buffers(units: Mapping[Unit, Slabs], device: torch.device, compute: torch.device) -> list[Tensor]:
-    """Staging buffers on `device`: as `Disk` asks, but no larger and no more than these units can use."""
-    specs = [unit.policy.spec for unit in units]
-    disk = next(filter(None, map(disk_of, specs)), Disk(""))
-    widths = {unit: sum(slab.dtype.itemsize for slab in slabs.values()) for unit, slabs in units.items()}
-    useful = max((len(unit.owned) + PAGE_NUMEL) * width for unit, width in widths.items())
-    nbytes = max(min(disk.buffer_bytes, useful), PAGE_NUMEL * max(widths.values()))
-    tiles = sum(len(unit.owned) // tile_numel(nbytes, width) + 1 for unit, width in widths.items())
-    unpinned = any(part.memory == Host(pin=False) for spec in specs for part in sharded_parts(spec))
-    pin = is_accelerator(compute) and not unpinned
-    return [allocate(nbytes, torch.uint8, device, pin=pin) for _ in range(min(disk.buffer_count, tiles + 1))]
+            for launch in launches:
+                treespec, fields = self._forms[launch.bound][path]
+                state = treespec.unflatten([lists.get(slot_name(field.slot)) for field in fields])
+                yield KernelCall(launch, lists, state, leaf_index)

@@ -1,98 +1,177 @@
-"""Runs a chain's rules up to the point of writing, so that an error in one leaves the state as it was."""
+"""Runs a chain's rules on the leaves that kernels do not update.
 
-from collections import defaultdict
+Rules work on one small piece at a time. Where one needs a sum over its leaves, or whole tensors, an earlier
+pass takes all pieces as far as that rule, and keeps only what it needs. The last pass starts from the
+gradient again, and writes.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from fzero._torch import shares_memory
+from fzero.errors import FzeroError
 from fzero.grads.handle import GradHandle
-from fzero.grads.norms import SumOfSquares, no_squares
-from fzero.lowering.rules import ParamGroup
-from fzero.transforms.optimizers import Optimizer
-from fzero.transforms.recipe import Clip
-from fzero.transforms.rules import Tensors, UserRule
-from fzero.update.fused import optimize
-from fzero.update.operands import KernelCall
-from fzero.update.user_rules import Writes, read_masters, run_user_rule
+from fzero.lowering.rules import BoundRule
+from fzero.storage.device import widest_dtype
+from fzero.transforms.hyperparams import Clock
+from fzero.transforms.protocol import NormRule, measures
+from fzero.update.passage import Findings, Passage
+from fzero.update.pieces import Piece, empty_piece, first_piece, pieces, slot_name
+from fzero.update.results import NewState
+from fzero.update.whole import run_whole
+
+Paths = dict[str, None]  # a set that keeps its order
 
 
 class PreparedUpdate:
-    """One state's update, computed but not yet written.
+    """One state's update, up to the point of writing: an error so far leaves the state as it was.
 
-    The kernels update fused groups in place later, so for those only `factors` on the gradient slabs are
-    found here. All other leaves pass through their rules as copies, which `write` stores.
+    `factors` turn each group's gradient slabs into what reaches its first rule that is not folded.
     """
 
     def __init__(self, grads: GradHandle, skip: Tensor) -> None:
         self.store = store = grads.store
-        self._grads, self._skip = grads, skip
-        self.factors = {group: grads.factor for group in store.plan.groups if group.fused}
-        self._writes: Writes = {}
-        self._updates: Tensors = {}  # flat shares, as the last rule left them
-        self._unfused = paths = [p for group in store.plan.groups if not group.fused for p in group.paths]
-        if paths:
-            with store.topology.control.together():  # a rule never has to cope with NaN
-                self._updates = {path: torch.where(skip, 0.0, grads.share(path)) for path in paths}
+        self._grads, self._skip, self._findings = grads, skip, Findings()
+        self.clock = Clock(store.counters.step, store.hyperparams, grads.loss)
+        self.factors = dict.fromkeys(store.plan.groups, grads.factor)
+        self._groups = [group for group in store.plan.groups if not group.fused]
+        self._whole_state: NewState = {}  # all new state but what has a value for each element
         for bound in store.plan.rules:
-            groups = [group for group in store.plan.groups if bound in group.rules]
-            match bound.rule:
-                case Clip():
-                    self._clip(bound.rule, groups)
-                case Optimizer():
-                    self._optimize(bound.rule, [group for group in groups if not group.fused])
-                case UserRule():
-                    self._updates |= run_user_rule(store, bound, self._updates, self._writes)
-                case _:
-                    raise NotImplementedError(f"the update has no case for the rule {bound.rule!r}")
-        if paths:
-            for path, master in read_masters(store, paths).items():
-                self._writes[store.tensors[path, "param"]] = master.add_(self._updates.pop(path))
+            paths = dict.fromkeys(
+                path for group in self._groups if bound in group.rules for path in group.paths
+            )
+            if not paths:
+                self._fold(bound)
+            elif bound.rule.scope != "element":
+                self._run_whole(bound, paths)
+            elif measures(bound.rule):
+                self._measure(bound, paths)
+
+    def rehearse(self) -> None:
+        """Takes one piece of each group through its rules, so that most errors come before any write."""
+        for group in self._groups:
+            path = next(
+                (path for path in group.paths if self.store.plan.locations[path].share), group.paths[0]
+            )
+            piece = first_piece(self.store, path)
+            self._passage(piece).run(self._gradient(piece))
 
     def write(self) -> None:
-        """Stores the buffers, and all that the rules made on copies, unless the step is skipped."""
-        store, skip = self.store, self._skip
+        """Stores the buffers, and updates the leaves, unless the step is skipped."""
+        store = self.store
         for unit, new in self._grads.outcome.buffers.items():
             if unit in store.plan.units:  # gradients may be applied to a state of another `init`
                 old = store.weights(unit).get(range(unit.numel))
-                old.copy_(torch.where(skip, old, new))
-        if self._writes:
-            with store.topology.control.together():
-                for tensor, new in self._writes.items():
-                    tensor.write(tensor.start, torch.where(skip, tensor.share().to(new), new))
-                store.cast_weights({store.plan.locations[path].unit for path in self._unfused})
-
-    def _clip(self, rule: Clip, groups: list[ParamGroup]) -> None:
-        topology, total = self.store.topology, torch.zeros_like(self._grads.factor)
-        updates = {path: self._updates[path] for group in groups if not group.fused for path in group.paths}
-        if updates:
-            total += SumOfSquares(topology, updates).into(no_squares(topology)).sum()
-            topology.world.all_reduce(total)()
-        fused = [group for group in groups if group.fused]
-        for group in fused:
-            total += self._grads.squares_of(group.paths) * self.factors[group].square()
-        factor = (rule.max_norm / (total.sqrt() + rule.eps)).clamp(max=1.0)
-        self.factors |= {group: self.factors[group] * factor for group in fused}
-        self._updates |= {path: update * factor for path, update in updates.items()}
-
-    def _optimize(self, rule: Optimizer, groups: list[ParamGroup]) -> None:
-        """Runs the kernels on copies, for a built-in optimizer that has user rules before or after it."""
-        if not groups:
+                old.copy_(torch.where(self._skip, old, new))
+        if not self._groups:
             return
-        store, paths = self.store, [path for group in groups for path in group.paths]
-        masters, by_policy, calls = read_masters(store, paths), defaultdict(list), []
-        for path in paths:
-            by_policy[store.plan.locations[path].unit.policy].append(path)
         with store.topology.control.together():
-            keywords = rule.hyper(store.counters.step) | {"grad_scale": -1.0 if rule.maximize else 1.0}
-            for alike in by_policy.values():
-                operands = {"master": [masters[p] for p in alike], "grad": [self._updates[p] for p in alike]}
-                for slot in rule.slots:
-                    tensors = [store.tensors[path, slot] for path in alike]
-                    operands[slot] = [tensor.share().to(store.device, copy=True) for tensor in tensors]
-                    self._writes.update(zip(tensors, operands[slot], strict=True))
-                leaf_index = store.topology.leaf_indices(alike, store.device)
-                calls.append(KernelCall(groups[0], rule, operands, leaf_index))
-        optimize(store, lambda measuring: calls, {groups[0]: keywords})
-        with store.disk_errors():
-            for path, new in masters.items():
-                self._updates[path] = new.sub_(store.tensors[path, "param"].share().to(new))
+            if self._skipped is True:
+                return
+            paths = dict.fromkeys(path for group in self._groups for path in group.paths)
+            for piece in pieces(store, paths, write=True):
+                self._write_piece(piece)
+            for field, new in self._whole_state.items():
+                tensor = store.tensors[field.path, field.slot]
+                tensor.write(
+                    0, new if self._skipped is False else self._unless_skipped(tensor.share(), new.flatten())
+                )
+
+    @cached_property
+    def _skipped(self) -> bool | Tensor:
+        """The host reads the verdict where that costs no wait, or where it has to wait anyway."""
+        plan = self.store.plan
+        return bool(self._skip.item()) if plan.device_type == "cpu" or plan.offloads else self._skip
+
+    def _unless_skipped(self, kept: Tensor | float, new: Tensor) -> Tensor:
+        return new if self._skipped is False else torch.where(self._skip, kept, new)
+
+    def _gradient(self, piece: Piece) -> Tensor:
+        """Zeros in a skipped step, so that a rule never has to cope with NaN."""
+        plan = self.store.plan
+        gradient = piece.tensors["grad"].to(plan.locations[piece.path].unit.policy.work_dtype)
+        return self._unless_skipped(0.0, gradient * self.factors[plan.group_of[piece.path]])
+
+    def _passage(self, piece: Piece) -> Passage:
+        return Passage(self.store, self.clock, self._findings, piece)
+
+    def _fold(self, bound: BoundRule) -> None:
+        groups = [group for group in self.store.plan.groups if bound in group.folded]
+        if groups and isinstance(bound.rule, NormRule):
+            squares = [self._grads.squares_of(group.paths) * self.factors[group].square() for group in groups]
+            gain = bound.rule.gain(sum(squares[1:], squares[0]).sqrt(), self.clock)
+            self.factors |= {group: self.factors[group] * gain for group in groups}
+
+    def _run_whole(self, bound: BoundRule, paths: Paths) -> None:
+        store, shares = self.store, {}
+        with store.topology.control.together():
+            for piece in pieces(store, paths):
+                updates, _, _ = self._passage(piece).run_until(bound, self._gradient(piece))
+                share = store.plan.locations[piece.path].share
+                if piece.path not in shares:
+                    shares[piece.path] = updates.new_empty(len(share))
+                shares[piece.path][piece.start - share.start :][: len(updates)] = updates
+        shares, state = run_whole(store, bound, self.clock, {path: shares.pop(path) for path in paths})
+        self._findings.updates.update({(bound, path): share for path, share in shares.items()})
+        self._whole_state |= state
+
+    def _measure(self, bound: BoundRule, paths: Paths) -> None:
+        """Sums the rule's statistics over all pieces and ranks, in one all-reduce."""
+        topology, dtype = self.store.topology, widest_dtype(self.store.device)
+        keys = {path: "" if bound.rule.pools else path for path in paths}
+        totals: dict[str, list[Tensor]] = {key: [] for key in keys.values()}
+        with topology.control.together():
+            for piece in self._counted_pieces(paths):
+                passage = self._passage(piece)
+                updates, state, tile = passage.run_until(bound, self._gradient(piece))
+                parts = passage.call(bound, bound.rule.measure, updates, state, tile=tile)
+                totals[keys[piece.path]] = _add(bound, totals[keys[piece.path]], parts, dtype)
+        if flat := [total.reshape(-1) for each in totals.values() for total in each]:
+            topology.world.all_reduce(joined := torch.cat(flat))()
+            summed = iter(joined.split([len(total) for total in flat]))
+            totals = {key: [next(summed).view(total.shape) for total in each] for key, each in totals.items()}
+        self._findings.totals.update({(bound, path): totals[key] for path, key in keys.items()})
+
+    def _counted_pieces(self, paths: Iterable[str]) -> Iterator[Piece]:
+        """Each element counts on one rank. The others learn the shapes of the sums from an empty piece."""
+        primary = {path: self.store.topology.primary(self.store.plan.locations[path].unit) for path in paths}
+        yield from pieces(self.store, {path: None for path in primary if primary[path]})
+        yield from (empty_piece(self.store, path) for path in primary if not primary[path])
+
+    def _write_piece(self, piece: Piece) -> None:
+        passage, live = self._passage(piece), piece.tensors.values()
+
+        def own(tensor: Tensor) -> Tensor:
+            """A rule may return one of its arguments, which the writes below would change."""
+            return tensor.clone() if any(shares_memory(tensor, each) for each in live) else tensor
+
+        updates = own(passage.run(self._gradient(piece)))
+        state = {
+            field: own(new) if field.per_element else new.clone() for field, new in passage.new_state.items()
+        }
+        for field, new in state.items():
+            if field.per_element:
+                old = piece.tensors[slot_name(field.slot)]
+                old.copy_(self._unless_skipped(old, new))
+            else:
+                self._whole_state[field] = new  # the leaf's later pieces must still read the old value
+        piece.tensors["master"].add_(self._unless_skipped(0.0, updates))
+
+
+def _add(bound: BoundRule, totals: Sequence[Tensor], parts: object, dtype: torch.dtype) -> list[Tensor]:
+    if not (
+        isinstance(parts, list | tuple) and all(isinstance(x, Tensor) and not x.is_complex() for x in parts)
+    ):
+        raise FzeroError(f"`measure` of the rule {bound.rule.name!r} must return a list of real tensors")
+    if totals and [x.shape for x in totals] != [x.shape for x in parts]:
+        raise FzeroError(
+            f"`measure` of the rule {bound.rule.name!r} must return sums, of the same shapes for all tiles"
+        )
+    return (
+        [total + part for total, part in zip(totals, parts, strict=True)]
+        if totals
+        else [x.to(dtype) for x in parts]
+    )

@@ -138,6 +138,10 @@ def scheduled(optimizer):
     lr = fz.schedules.cosine(0.01, 10)
     if optimizer == "muon":
         return fz.chain(fz.partition({"*.weight": fz.muon(lr), "*": fz.adamw(lr)}), fz.ema(0.9))
+    if optimizer == "optim":
+        noisy = fz.chain(fz.optim.add_noise(1e-4, 0.5), fz.optim.adafactor(lr, min_dim_size_to_factor=4))
+        matrices = fz.optim.schedule_free(fz.optim.lookahead(noisy, 2, 0.5, reset_state=True), lr)
+        return fz.partition({"*.weight": matrices, "*": fz.optim.lion(fz.Hyperparam("lr", 0.01))})
     return fading_sign() if optimizer == "rule" else getattr(fz, optimizer)(lr)
 
 

@@ -18,7 +18,8 @@ from tests.accelerator.support import cases, check_no_syncs, end_of_queue
 @pytest.mark.parametrize(
     ("world", "stage", "optimizer"),
     cases(
-        [(2, 1, "lamb"), (2, 3, "adamw")], product([1, 2], range(4), ["adamw", "lamb", "sgd", "muon", "rule"])
+        [(2, 1, "lamb"), (2, 3, "adamw"), (2, 3, "optim")],
+        product([1, 2], range(4), ["adamw", "lamb", "sgd", "muon", "rule", "optim"]),
     ),
 )
 def test_a_step_never_waits_for_the_device_even_to_skip(sim, world, stage, optimizer):

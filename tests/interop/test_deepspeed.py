@@ -367,7 +367,8 @@ def test_a_key_that_does_nothing_says_so(config, start, end):
     ("config", "message"),
     [
         ({"optimizer": {"type": "onebitadam"}}, r"optimizer\.type OneBitAdam is refused: 1-bit"),
-        ({"optimizer": {"type": "Lion"}}, "Lion is refused: .*optimizer="),
+        ({"optimizer": {"type": "MuAdam"}}, "MuAdam is refused: .*optimizer="),
+        ({"optimizer": {"type": "LBFGS"}}, "LBFGS is refused: it needs a closure"),
         ({"optimizer": {"params": {"lr": 1}}}, r"optimizer\.type is missing"),
         ({"optimizer": {"type": "Lamb", "params": {"min_coeff": 20}}}, "min_coeff .* is above max_coeff"),
         ({"optimizer": {"type": "Adam", "params": {"max_grad_norm": 2}}, "gradient_clipping": 1}, "disagree"),

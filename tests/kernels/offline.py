@@ -58,6 +58,8 @@ def main(arch, names):
         "amsgrad": lambda: fk.adam_(x, fp16, x, x, max_nus=x, copies=fp16, decoupled=False, **options),
         "sgd": lambda: fk.sgd_(x, x, x, momentum=0.9, nesterov=True, **options),
         "lamb": lambda: fk.lamb_(x, fp16, x, x, copies=fp16, **options),
+        "lion": lambda: fk.lion_(x, bf16, bf16, copies=bf16, **options),
+        "average": lambda: fk.average_(x, x, decay=0.9, backend="triton"),
         "scale": lambda: fk.scale_into_(x[0], bf16[0], 0.5, add=True, backend="triton"),
     }
     report = {}

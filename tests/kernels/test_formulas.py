@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fzero_kernels as fk
-from tests.kernels.cases import DTYPES, assert_rounds_to, assert_same, exact
+from tests.kernels.cases import DTYPES, assert_dithers_to, assert_rounds_to, assert_same, exact
 
 
 def optim_step(make, params, grads, scale, state, **options):
@@ -65,7 +65,7 @@ def test_adam_matches_torch_optim(target):
         )
         assert_rounds_to(params, want)
         assert_same(grads, before)
-        assert_rounds_to(state["exp_avg_sq"], want_state["exp_avg_sq"])
+        assert_dithers_to(state["exp_avg_sq"], want_state["exp_avg_sq"], step)
         assert_rounds_to(state.get("max_exp_avg_sq", []), want_state.get("max_exp_avg_sq", []))
         # torch's lerp makes NaN of an infinite gradient for some betas, and Inf for others.
         unify = lambda tensors: [t.nan_to_num(math.nan, math.nan, math.nan) for t in tensors]  # noqa: E731
@@ -121,6 +121,35 @@ def test_sgd_starts_its_momentum_at_the_undamped_gradient(target):
     assert (momentum.tolist(), p.tolist()) == ([2.0] * 3, [0.5] * 3)
 
 
+def test_lion_matches_its_formula(target):
+    def check(case):
+        params, grads, mus, copies = (case.tensors() for _ in range(4))
+        step, scale, decay = case.pick(1, 7), case.pick(1.0, -0.37, 0.0), case.pick(0.1, 0.0)
+        b1 = case.pick(0.9, 0.0)
+        pairs = list(zip(exact(mus), exact(grads), strict=True))
+        signs = [(b1 * mu + (1 - b1) * scale * g).sign() for mu, g in pairs]
+        want = [p - 0.05 * (sign + decay * p) for p, sign in zip(exact(params), signs, strict=True)]
+        options = {"step": step, "lr": 0.05, "betas": (b1, 0.99), "grad_scale": scale, "weight_decay": decay}
+        fk.lion_(params, grads, mus, copies=copies, **case.scalars(options))
+        assert_rounds_to(params, want)
+        assert_dithers_to(mus, [0.99 * mu + 0.01 * scale * g for mu, g in pairs], step)
+        assert_same(copies, params)
+
+    target.for_all(check)
+
+
+def test_an_average_matches_lerp(target):
+    def check(case):
+        averages, params = case.tensors(), case.tensors()
+        before = exact(params)
+        want = [mean.lerp(p, 0.3) for mean, p in zip(exact(averages), before, strict=True)]
+        fk.average_(averages, params, **case.scalars({"decay": 0.7}))
+        assert_rounds_to(averages, want)
+        assert_same(params, before)
+
+    target.for_all(check)
+
+
 def test_lamb_matches_its_formula(target):
     def check(case):
         moments = case.pick(*DTYPES)
@@ -148,7 +177,7 @@ def test_lamb_matches_its_formula(target):
         options |= {"bias_correction": unbias, "eps_inside_sqrt": inside}
         fk.lamb_(params, grads, mus, nus, trust_bounds=bounds, copies=copies, **case.scalars(options))
         assert_rounds_to(mus, want_mus)
-        assert_rounds_to(nus, want_nus)
+        assert_dithers_to(nus, want_nus, step)
         for p, mu, nu in zip(want, exact(mus), exact(nus), strict=True):
             if unbias:
                 mu, nu = mu / (1 - 0.9**step), nu / (1 - 0.999**step)

@@ -122,7 +122,8 @@ def check_muon(stage, **options):
             weight.grad = grads[path]
         optimizer.step()
     torch.testing.assert_close(fz.full_params(state), weights, rtol=1e-6, atol=1e-6)
-    jobs = [job for jobs in store_of(state).plan.rule_calls.values() for job in jobs if job.mine]
+    (owners,) = store_of(state).plan.owners.values()
+    jobs = [path for path, shard in owners.items() if shard == fz.rank()]
     return len(jobs), sum(slots["muon.momentum"].numel() for slots in state.opt_state.values())
 
 

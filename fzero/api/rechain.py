@@ -1,0 +1,105 @@
+"""Moves a live state to another chain, or to another set of trained leaves."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from fzero.api.call import control_of, open_call
+from fzero.api.init import check_alike
+from fzero.comm.calls import collective
+from fzero.errors import FzeroError
+from fzero.layout.tree import Leaf, Tree
+from fzero.lowering.plan import Plan
+from fzero.state.redistribute import SHARES, WHOLE, redistribute
+from fzero.state.store import Store
+from fzero.state.tensors import LogicalTensor
+from fzero.state.topology import Topology
+from fzero.state.train_state import TrainState, store_of
+from fzero.storage.device import widest_dtype
+from fzero.transforms.hyperparams import check_values
+from fzero.transforms.optimizers import SLOTS
+from fzero.transforms.partition import as_mask, select
+from fzero.transforms.recipe import Transform, recipe_of
+from fzero.update.starting import start_missing
+
+
+@collective("rechain")
+def rechain(tx: Transform, state: TrainState, *, trainable: Any = None) -> TrainState:
+    """A copy of `state` for `tx`, which may have other rules, precision and sharding. All ranks call it.
+
+    Weights, buffers and counters carry over, and so does the state of each rule that both chains have. Other
+    rules start from the present weights, and count their own updates from 0.
+
+    `trainable` chooses the weights that train from now on, and freezes the rest: globs, a function of a
+    leaf's path and shape, or a pytree of booleans.
+
+    >>> state = fz.init(fz.sgd(0.1), {"head": torch.ones(2), "body": fz.Frozen(torch.ones(2))})
+    >>> state = fz.rechain(fz.adam(1e-3), state, trainable="*")
+    >>> list(state.opt_state)
+    ['head', 'body']
+    """
+    control = control_of([state])
+    open_call(control, [old := store_of(state)])
+    with control.together():
+        recipe, tree = recipe_of(tx), _with_trainable(old.plan.given_tree, trainable)
+    check_alike(control, recipe, tree, {})
+    with control.together():
+        plan = Plan(recipe, tree, control.rank, control.size, old.device.type, widest_dtype(old.device))
+        # A value that the loop has set stays, unless the new chain starts from another.
+        kept = {
+            key: x
+            for key, x in old.history.hyperparams.items()
+            if plan.hyperparams.get(key) == old.plan.hyperparams[key]
+        }
+        history = replace(old.history, rounds={}, hyperparams=check_values(recipe.rules, kept))
+    topology = Topology(plan, control, old.device)
+    with control.together():
+        new = Store(topology, history)
+    same_scaler = plan.precision.loss_scale == old.plan.precision.loss_scale
+    new.counters = old.counters if same_scaler else new.counters._replace(step=old.counters.step)
+    carried = [key for key, tensor in new.tensors.items() if _carries_over(old, new, tensor)]
+    with torch.no_grad():
+        for key in carried:
+            _copy(old, old.tensors[key], new, new.tensors[key])
+    new.stale = True
+    start_missing(new, {key: old.history.births.get(key, 0) for key in carried})
+    return TrainState(new, state.extra)
+
+
+def _with_trainable(tree: Tree, trainable: Any) -> Tree:
+    if trainable is None:
+        return tree
+    weights = [
+        x for x in tree.leaves if x.kind != "buffer" and (x.dtype.is_floating_point or x.dtype.is_complex)
+    ]
+    if not (chosen := select("rechain: trainable", as_mask("rechain: trainable", trainable), weights)):
+        raise FzeroError(
+            "rechain: trainable chooses no weight; for inference, pass a chain without an optimizer"
+        )
+
+    def marked(leaf: Leaf) -> Leaf:
+        return (
+            leaf
+            if leaf.kind == "buffer"
+            else replace(leaf, kind="trained" if leaf.path in chosen else "frozen")
+        )
+
+    return replace(tree, leaves=tuple(map(marked, tree.leaves)))
+
+
+def _carries_over(old: Store, new: Store, tensor: LogicalTensor) -> bool:
+    source = old.tensors.get((tensor.path, tensor.slot))
+    if source is None or source.shape != tensor.shape:
+        return False
+    if tensor.slot in SLOTS:  # Adam's `mu` is not Lion's
+        return len({type(store.plan.group_of[tensor.path].optimizer) for store in (old, new)}) == 1
+    return True
+
+
+def _copy(old: Store, source: LogicalTensor, new: Store, target: LogicalTensor) -> None:
+    with old.disk_errors():
+        share = source.share()
+    whole = redistribute(old.topology, {source: share}, SHARES, WHOLE)[source]
+    with new.disk_errors():
+        target.write(target.start, whole.view(-1)[target.start : target.stop])

@@ -1,0 +1,65 @@
+"""optax's vocabulary, with optax's names, arguments and maths. No rule here gathers a leaf."""
+
+from fzero.optim.aliases import adafactor, adagrad, adam, adamw, lars, lion, rmsprop, sgd
+from fzero.optim.moments import (
+    scale_by_adam,
+    scale_by_lion,
+    scale_by_rms,
+    scale_by_rss,
+    scale_by_stddev,
+    trace,
+)
+from fzero.optim.norms import (
+    adaptive_grad_clip,
+    clip_by_block_rms,
+    clip_by_global_norm,
+    scale_by_factored_rms,
+    scale_by_param_block_rms,
+    scale_by_trust_ratio,
+)
+from fzero.optim.stateless import (
+    add_decayed_weights,
+    add_noise,
+    scale,
+    scale_by_learning_rate,
+    scale_by_schedule,
+    set_to_zero,
+)
+from fzero.optim.wrappers import lookahead, masked, schedule_free, schedule_free_eval_params
+from fzero.transforms.partition import partition
+from fzero.transforms.recipe import chain
+
+__all__ = [
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamw",
+    "adaptive_grad_clip",
+    "add_decayed_weights",
+    "add_noise",
+    "chain",
+    "clip_by_block_rms",
+    "clip_by_global_norm",
+    "lars",
+    "lion",
+    "lookahead",
+    "masked",
+    "partition",
+    "rmsprop",
+    "scale",
+    "scale_by_adam",
+    "scale_by_factored_rms",
+    "scale_by_learning_rate",
+    "scale_by_lion",
+    "scale_by_param_block_rms",
+    "scale_by_rms",
+    "scale_by_rss",
+    "scale_by_schedule",
+    "scale_by_stddev",
+    "scale_by_trust_ratio",
+    "schedule_free",
+    "schedule_free_eval_params",
+    "set_to_zero",
+    "sgd",
+    "trace",
+]

@@ -1,0 +1,54 @@
+"""Calls a rule that may write to its arguments or draw random numbers, so that neither does harm."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero.errors import FzeroError
+from fzero.layout.nodes import map_tree
+from fzero.storage.device import generator_states, seeded_torch
+from fzero.transforms.tile import Tile
+
+
+def guarded(
+    method: Callable[..., Any],
+    args: tuple[Any, ...],
+    tile: Tile,
+    block: range,
+    key: tuple[Hashable, ...],
+    sums: bool,
+) -> Any:
+    """`method(*args, tile)` on copies. An element's draws depend on `key` and its place in `block`.
+
+    Where a tile is only part of its block, and the method does draw, it runs again on the tile padded to the
+    whole block. Every layout then makes the same draws, whichever of torch's samplers the rule uses. A method
+    that `sums` over its tile cannot be padded.
+    """
+    device, numel = tile.params.device, len(tile.params)
+    with seeded_torch(device, key):
+        before = generator_states(device)
+        result = method(*map_tree(Tensor.clone, args), replace(tile, params=tile.params.clone()))
+        drew = not all(map(torch.equal, before, generator_states(device)))
+    if drew and sums:
+        raise FzeroError("a rule draws random numbers in `measure`; draw them in a rule before it")
+    if not drew or numel in (0, len(block)):
+        return result
+    # The padding repeats real elements, as a sampler may refuse other values.
+    index = (torch.arange(block.start, block.stop, device=device) - tile.start).clamp(0, numel - 1)
+    offset = tile.start - block.start
+
+    def pad(x: Tensor) -> Tensor:
+        return x[index] if x.ndim == 1 else x.clone()
+
+    def crop(x: Any) -> Any:
+        return x[offset : offset + numel] if isinstance(x, Tensor) and x.ndim == 1 else x
+
+    def wrapped(inner: Any, updates: Tensor, count: Tensor | None) -> Tensor:
+        return pad(tile.apply(inner, crop(updates), count=count))
+
+    padded = replace(tile, start=block.start, params=pad(tile.params), wrapped=wrapped)
+    with seeded_torch(device, key):
+        return map_tree(crop, method(*map_tree(pad, args), padded))

@@ -1,0 +1,125 @@
+"""Cuts this rank's share of the leaves into pieces, and brings each to the device, wherever it lies."""
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fzero.layout.spec import Disk, Host, disk_of, sharded_parts
+from fzero.layout.units import PAGE_NUMEL, Unit, cut
+from fzero.lowering.plan import SlabKey
+from fzero.state.store import Store
+from fzero.storage.device import is_accelerator
+from fzero.storage.pool import allocate
+from fzero.storage.slab import Slab
+from fzero.storage.stream import Access, stream, tile_numel
+
+CPU_BLOCK, DEVICE_BLOCK = 1 << 17, 1 << 23  # elements: one fits the cache, and the other is worth a launch
+Slabs = dict[str, Slab]  # of one unit: "master", "grad", perhaps "weights", and `slot_name` of each slot
+
+
+class Piece(NamedTuple):
+    """Elements of one leaf that lie within one block. A write to its tensors is a write to the state."""
+
+    path: str
+    start: int  # in the flattened leaf
+    tensors: dict[str, Tensor]  # named like `Slabs`
+
+
+def slot_name(slot: str) -> str:
+    return f"slot {slot}"
+
+
+def block_numel(store: Store) -> int:
+    """Leaves are cut into blocks from their start. Random numbers are drawn by block, under every layout."""
+    return CPU_BLOCK if store.plan.device_type == "cpu" else DEVICE_BLOCK
+
+
+def unit_slabs(store: Store, unit: Unit) -> Slabs:
+    slabs = {"master": store.master(unit), "grad": store.grad(unit)}
+    slabs |= {
+        slot_name(slot): store.slabs[SlabKey(unit.index, "slot", slot)] for slot, _ in unit.policy.slots
+    }
+    if store.plan.has_master(unit):
+        slabs["weights"] = store.weights(unit)
+    return slabs
+
+
+def views_on(device: torch.device, unit: Unit, slabs: Slabs) -> dict[str, Tensor] | None:
+    """This rank's part of each slab, if all of them lie on `device`."""
+    views = {name: x for name, slab in slabs.items() if (x := slab.view(unit.owned, device)) is not None}
+    return views if len(views) == len(slabs) else None
+
+
+def staging_buffers(units: Mapping[Unit, Slabs], device: torch.device, compute: torch.device) -> list[Tensor]:
+    """Buffers on `device`: as `Disk` asks, but no larger and no more than these units can use."""
+    specs = [unit.policy.spec for unit in units]
+    disk = next(filter(None, map(disk_of, specs)), Disk(""))
+    widths = {unit: sum(slab.dtype.itemsize for slab in slabs.values()) for unit, slabs in units.items()}
+    useful = max((len(unit.owned) + PAGE_NUMEL) * width for unit, width in widths.items())
+    nbytes = max(min(disk.buffer_bytes, useful), PAGE_NUMEL * max(widths.values()))
+    tiles = sum(len(unit.owned) // tile_numel(nbytes, width) + 1 for unit, width in widths.items())
+    unpinned = any(part.memory == Host(pin=False) for spec in specs for part in sharded_parts(spec))
+    pin = is_accelerator(compute) and not unpinned
+    return [allocate(nbytes, torch.uint8, device, pin=pin) for _ in range(min(disk.buffer_count, tiles + 1))]
+
+
+def pieces(store: Store, paths: Collection[str], *, write: bool = False) -> Iterator[Piece]:
+    """A leaf of which this rank holds nothing gives one empty piece. With `write`, weights follow masters."""
+    for unit, span, tensors in _spans(store, {store.plan.locations[path].unit for path in paths}, write):
+        for segment, part in unit.pieces(span):
+            if segment.leaf.path in paths:
+                for block in _blocks(
+                    part.start - segment.start, part.stop - segment.start, block_numel(store)
+                ):
+                    elements = range(segment.start + block.start, segment.start + block.stop)
+                    parts = {name: cut(tensor, span, elements) for name, tensor in tensors.items()}
+                    yield Piece(segment.leaf.path, block.start, parts)
+        if write and "weights" in tensors:
+            tensors["weights"].copy_(tensors["master"])
+    for path in paths:
+        if not store.plan.locations[path].share:
+            yield empty_piece(store, path)
+
+
+def empty_piece(store: Store, path: str) -> Piece:
+    slabs = unit_slabs(store, store.plan.locations[path].unit)
+    return Piece(
+        path, 0, {name: torch.empty(0, dtype=x.dtype, device=store.device) for name, x in slabs.items()}
+    )
+
+
+def first_piece(store: Store, path: str) -> Piece:
+    """Only to be read."""
+    unit, segment = location = store.plan.locations[path]
+    if not (share := location.share):
+        return empty_piece(store, path)
+    block = next(_blocks(share.start, share.stop, block_numel(store)))
+    elements = range(segment.start + block.start, segment.start + block.stop)
+    tensors = {name: slab.get(elements).to(store.device) for name, slab in unit_slabs(store, unit).items()}
+    return Piece(path, block.start, tensors)
+
+
+def _blocks(start: int, stop: int, size: int) -> Iterator[range]:
+    for edge in range(start - start % size, stop, size):
+        yield range(max(edge, start), min(edge + size, stop))
+
+
+def _spans(
+    store: Store, units: Collection[Unit], write: bool
+) -> Iterator[tuple[Unit, range, dict[str, Tensor]]]:
+    streamed = {}
+    for unit in sorted(units, key=lambda unit: unit.index):
+        slabs = unit_slabs(store, unit)
+        if views := views_on(store.device, unit, slabs):
+            yield unit, unit.owned, views
+        else:
+            streamed[unit] = slabs
+    if streamed:
+        jobs = ((unit, unit.owned, _accesses(slabs, write)) for unit, slabs in streamed.items())
+        yield from stream(jobs, staging_buffers(streamed, store.device, store.device))
+
+
+def _accesses(slabs: Slabs, write: bool) -> dict[str, Access]:
+    return {name: Access(slab, name != "weights", write and name != "grad") for name, slab in slabs.items()}
