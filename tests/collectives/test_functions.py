@@ -192,4 +192,8 @@ def test_the_planner_counts_collectives_in_the_loss():
             fz.sgd(0.1), params, world_size=4, loss_fn=lambda p, _: meet(p["w"] * 2).sum()
         ).sent_bytes
 
-    assert sent(psum) - sent(lambda x: x) == 2 * (2 * 4000 * 3 // 4)
+    def all_reduce(nbytes):
+        return 2 * nbytes * 3 // 4
+
+    forward, backward, shared_count = all_reduce(4000), all_reduce(4000), all_reduce(8)
+    assert sent(psum) - sent(lambda x: x) == forward + backward + shared_count
