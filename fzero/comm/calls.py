@@ -6,8 +6,10 @@ import functools
 import sys
 import threading
 import time
+import traceback
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
@@ -205,17 +207,30 @@ def collective(
                 call.end()  # inside the `try`, so that a Ctrl-C in it cannot leave the call running
                 return result
             except BaseException as error:
+                cause: BaseException | None
                 try:
-                    cause = call.fail(error, channel)
+                    if (cause := call.fail(error, channel)) is error:
+                        raise
+                    raise cause from error
                 finally:
                     call.end()
-                if cause is error:
-                    raise
-                raise cause from error
+                    cause = None  # this frame is still running, so the next line cannot clear it
+                    _clear_own_frames(error)
 
         return run
 
     return decorate
+
+
+def _clear_own_frames(error: BaseException) -> None:
+    """Drops the locals of fzero's frames in a traceback. Those of the caller's code stay, for a debugger.
+
+    A frame that holds its own error makes a cycle, which would keep the states alive until a collection.
+    """
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if frame.f_globals.get("__name__", "").startswith("fzero."):
+            with suppress(RuntimeError):  # it is still running
+                frame.clear()
 
 
 def leave() -> None:
