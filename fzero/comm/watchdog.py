@@ -5,11 +5,13 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import FrameType
 
 import torch
 import torch.distributed as dist
@@ -25,6 +27,7 @@ log = logging.getLogger("fzero")
 _LIBRARIES = tuple(
     str(Path(file).parent) for file in (torch.__file__, Path(__file__).parent, threading.__file__)
 )
+_DISTRIBUTED = str(Path(dist.__file__).parent)
 _DEADLOCK = 3  # looks in a row at which a rank is found on one instruction, before it counts as blocked
 _REPORTERS = 8  # ranks that report a wait, of all that may be in it
 
@@ -46,6 +49,7 @@ class Watchdog:
         self.baseline: dict[dist.ProcessGroup, int] = {}  # `foreign_collectives` when its call began
         self.deferred: ErrorReport | None = None  # an error that is waiting for a vote
         self._shown: ErrorReport | None = None
+        self._closed: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
         self._stop = threading.Event()
         self._runner = threading.Thread(target=self._run, name="fzero-watchdog", daemon=True)
         self._runner.start()
@@ -66,7 +70,7 @@ class Watchdog:
             if activity != channel.activity or frame is None:
                 activity, frozen, next_report, frame = channel.activity, 0, job.warn_after(), None
                 continue
-            since, stack = channel.waiting_since, traceback.extract_stack(frame)
+            since, stack, named = channel.waiting_since, traceback.extract_stack(frame), _group_of(frame)
             frame = None  # it holds tensors
             frozen = frozen + 1 if instruction == before else 0
             with suppress(RuntimeError, ValueError):  # the job is ending
@@ -82,7 +86,7 @@ class Watchdog:
                 if frozen >= _DEADLOCK and channel.call and (fault := channel.posted_fault()):
                     self._follow(fault, blocked)
                 elif blocked:
-                    self._break_deadlock(counts)
+                    self._break_deadlock({named: counts[named]} if named in counts else counts)
 
     def _report(self, seconds: float) -> None:
         channel = self._channel
@@ -103,39 +107,56 @@ class Watchdog:
         channel = self._channel
         if (fault.call, fault.number) == (channel.call, channel.number):
             channel.abort(fault.error())
-            _close(group for group, count in self.foreign().items() if count and blocked)
+            self._close(group for group, count in self.foreign().items() if count and blocked)
             if channel.issued > fault.issued:
-                _close(channel.device_groups.values())
+                self._close(channel.device_groups.values())
 
     def _break_deadlock(self, counts: dict[dist.ProcessGroup, int]) -> None:
-        """Ends a collective of the caller's, if its other ranks are blocked too or wait for fzero instead."""
+        """Ends a collective of the caller's, if its other ranks are blocked too or wait for fzero instead.
+
+        `counts` has the groups that it may be in. Sends between pairs, or an earlier fault, can leave the
+        ranks with unlike counts in more than one, so it closes each of those.
+        """
         channel = self._channel
         statuses = read_statuses(channel.store, channel.size)
         stuck = {rank: s for rank, s in statuses.items() if s.recent and (s.waiting or s.blocked)}
+        absent = {}  # by group, a rank that has not joined
         for group, count in counts.items():
             ranks = dist.get_process_group_ranks(group)
-            if not stuck.keys() >= set(ranks):
+            if group in self._closed or not stuck.keys() >= set(ranks):
                 continue
             for rank in ranks:
                 if stuck[rank].waiting and stuck[rank].foreign.get(group.group_name, 0) < count:
-                    error = FzeroError(
-                        f"rank {channel.rank} is blocked in a collective of torch.distributed, which rank "
-                        f"{rank} has not joined, as it is waiting in {stuck[rank].call}. In a loss, "
-                        "that rank may have no batch, or need a weight first; fz.collectives allow for both"
-                    )
-                    channel.abort(error, victim=stuck[rank])
-                    log.error("fzero: ending a collective of torch.distributed: %s", channel.cause)
-                    return _close([group])
+                    absent[group] = rank
+        if not absent:
+            return
+        rank = min(absent.values())
+        error = FzeroError(
+            f"rank {channel.rank} is blocked in a collective of torch.distributed, which rank {rank} has not "
+            f"joined, as it is waiting in {stuck[rank].call}. In a loss, that rank may have no batch, or "
+            "need a weight first; fz.collectives allow for both"
+        )
+        channel.abort(error, victim=stuck[rank])
+        log.error("fzero: ending a collective of torch.distributed: %s", channel.cause)
+        self._close(absent)
+
+    def _close(self, groups: Iterable[dist.ProcessGroup]) -> None:
+        for group in [group for group in groups if group not in self._closed]:
+            self._closed.add(group)
+            hang_up(group)
+            briefly(partial(abort_group, group))  # one NCCL group may wait for another to be aborted
 
 
-def _close(groups: Iterable[dist.ProcessGroup]) -> None:
-    for group in list(groups):
-        hang_up(group)
-        briefly(partial(abort_group, group))  # one NCCL group may wait for another to be aborted
+def _group_of(frame: FrameType) -> dist.ProcessGroup | None:
+    """The group that the frame was given, if it belongs to a function of torch.distributed."""
+    if not frame.f_code.co_filename.startswith(_DISTRIBUTED):
+        return None
+    group = frame.f_locals.get("group", "no such argument")
+    return dist.group.WORLD if group is None else group if isinstance(group, dist.ProcessGroup) else None
 
 
 def _in_collective(frame: traceback.FrameSummary) -> bool:
-    return frame.filename.startswith(str(Path(dist.__file__).parent)) or ".wait(" in (frame.line or "")
+    return frame.filename.startswith(_DISTRIBUTED) or ".wait(" in (frame.line or "")
 
 
 def _place(stack: traceback.StackSummary) -> str:

@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from datetime import timedelta
 from functools import partial
 from unittest import mock
 
@@ -76,23 +77,60 @@ def test_a_rank_that_never_joins_torchs_collective_ends_the_step_with_the_true_c
     ranks(2, check_unjoined, how)
 
 
-def check_failing_loader():
-    group = dist.new_group()
+WAITS = {
+    "barrier": dist.barrier,
+    "receive": lambda group: dist.recv(torch.ones(1), 1, group=group),
+    "handle": lambda group: dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(),
+}
+
+
+def check_failing_loader(wait):
+    bystander, group = dist.new_group(), dist.new_group()
+    # Rank 0 is now ahead in a group in which it is not going to wait.
+    early = dist.all_reduce(torch.ones(1), group=bystander, async_op=True) if fz.rank() == 0 else None
 
     def batches():
         with np.errstate(all="ignore"):  # a generator may hold a context variable across its yields
             yield 1
         if fz.rank() == 1:
             raise OSError("the first error")
-        dist.barrier(group)
+        WAITS[wait](group)
+
+    with (
+        mock.patch.dict("os.environ", FZERO_WARN_AFTER="1"),
+        mock.patch("fzero.comm.watchdog.log") as log,
+        pytest.raises(OSError, match="the first error"),
+    ):
+        list(fz.lockstep(batches()))
+    assert list(fz.lockstep([1, 2])) == [1, 2]
+    assert log.error.call_count == 1 and "the first error" in str(log.error.call_args)
+    if wait != "handle":  # which does not tell its group
+        (early or dist.all_reduce(torch.ones(1), group=bystander, async_op=True)).wait()
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_a_loader_that_fails_while_another_is_in_torchs_collective_shows_its_error(ranks, wait):
+    ranks(2, check_failing_loader, wait)
+
+
+def check_endless_wait():
+    group, started = dist.new_group(timeout=timedelta(seconds=8)), time.monotonic()
+
+    def batches():
+        yield 1
+        if fz.rank() == 1:
+            raise OSError("the first error")
+        dist.recv(torch.ones(1), group=group)
 
     with mock.patch.dict("os.environ", FZERO_WARN_AFTER="1"), pytest.raises(OSError, match="the first error"):
         list(fz.lockstep(batches()))
+    seconds = time.monotonic() - started
     assert list(fz.lockstep([1, 2])) == [1, 2]
+    return seconds
 
 
-def test_a_loader_that_fails_while_another_is_in_torchs_collective_shows_its_error(ranks):
-    ranks(2, check_failing_loader)
+def test_a_receive_from_any_rank_which_gloo_cannot_end_does_not_hold_up_the_first_error(ranks):
+    assert ranks(2, check_endless_wait)[1] < 8
 
 
 def check_uneven_sends():
@@ -122,6 +160,8 @@ def check_queued_collective(how):
     """As on NCCL, the collective does not block the host, so the ranks do reach their vote."""
     group, aborted = dist.new_group(), []
     state, step = start(lambda x: (dist.all_reduce(torch.ones(1), group=group, async_op=True), x)[1])
+    # In a first step, the vote for a gather would carry the error before rank 0 had got to its collective.
+    state, _ = step(state, 1)
     batch, text = (
         (None, "the first error") if how == "raises" else (fz.Microbatches([]), "numbers of microbatches")
     )
