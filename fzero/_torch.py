@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch._ops import OpOverload as Operator
 from torch._utils import _flatten_dense_tensors as concatenate
 from torch.nn.modules.batchnorm import _NormBase as NormBase
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 __all__ = ["NormBase", "Operator", "TorchDispatchMode", "concatenate", "is_in_torch_dispatch_mode"]
@@ -73,6 +74,25 @@ def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
     hidden = torch._disable_dynamo(function)
     return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+
+
+def torch_node(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None:
+    """The flatten and unflatten of a type that is registered with torch's pytree, in optree's convention."""
+    node = _pytree.SUPPORTED_NODES.get(kind)
+    if node is None:
+        return None
+
+    def flatten(value: Any) -> tuple[Any, ...]:
+        if node.flatten_with_keys_fn is None:
+            return node.flatten_fn(value)
+        pairs, context = node.flatten_with_keys_fn(value)
+        return [child for _, child in pairs], context, [_plain_key(key) for key, _ in pairs]
+
+    return flatten, lambda context, children: node.unflatten_fn(list(children), context)
+
+
+def _plain_key(key: object) -> object:
+    return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), key)
 
 
 @cache

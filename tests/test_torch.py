@@ -171,3 +171,21 @@ def check_process_groups():
 
 def test_process_groups_count_their_collectives_and_can_be_aborted(ranks):
     ranks(2, check_process_groups)
+
+
+@pytest.mark.parametrize("with_keys", [False, True])
+def test_torch_node_opens_and_builds_a_type_that_is_registered_with_torch(with_keys):
+    pytree, kind = torch.utils._pytree, type("Box", (list,), {})
+    assert _torch.torch_node(kind) is None
+    keys = [pytree.GetAttrKey("a"), pytree.MappingKey("b"), pytree.SequenceKey(2)]
+    pytree.register_pytree_node(
+        kind,
+        lambda box: (list(box), "context"),
+        lambda children, context: kind([*children, context]),
+        flatten_with_keys_fn=(lambda box: (list(zip(keys, box, strict=True)), "context"))
+        if with_keys
+        else None,
+    )
+    flatten, build = _torch.torch_node(kind)
+    assert flatten(kind([4, 5, 6])) == ([4, 5, 6], "context", ["a", "b", 2])[: 2 + with_keys]
+    assert build("context", (7,)) == [7, "context"]

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-import optree
 import torch
 from torch import Tensor
 
@@ -12,8 +11,9 @@ from fzero.api.call import control_of, open_call
 from fzero.comm.calls import Call, collective
 from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
+from fzero.grads.containers import map_tensors
 from fzero.grads.loss import LossSums, read_loss
-from fzero.params.context import CallContext, current_context, map_leaves, states_in, stores_in
+from fzero.params.context import CallContext, current_context, states_in, stores_in
 from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of, topology_of
@@ -68,9 +68,8 @@ def _evaluate(
             each.stale = False
     with torch.no_grad(), CallContext([store], args, training=False) as context:
 
-        def copy_out(leaf: Any) -> Any:
-            lent = isinstance(leaf, Tensor) and any(view.owns(leaf) for view in context.views)
-            return leaf.clone() if lent else leaf
+        def copy_out(tensor: Tensor) -> Tensor:
+            return tensor.clone() if any(view.owns(tensor) for view in context.views) else tensor
 
         if gather_once:
             for view in context.views:
@@ -82,7 +81,7 @@ def _evaluate(
             with context.autocast(), dtype_hint(store.plan):
                 result = fn(context.views[0].params(), *context.args())
             context.check()
-            result = map_leaves(copy_out, result)
+            result = map_tensors(copy_out, result)
     return result
 
 
@@ -113,7 +112,7 @@ def mean_loss(
             for part in split_any(batch, k) if isinstance(batch, Microbatches) else [batch]:
                 meetings.microbatch += 1
                 part = to_device(part, store.device, precision.batch_dtype)
-                own = optree.tree_map(lambda leaf: leaf, params)  # new containers, as in a step
+                own = context.views[0].params()  # new containers, as in a step
                 with seeded(
                     store.device, (*key, meetings.microbatch)
                 ):  # not the loader: its draws are its own

@@ -10,6 +10,7 @@ from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 from fzero.comm.job import choose_device
 from fzero.errors import FzeroError, check_count
+from fzero.layout.constants import warn_of_floats
 from fzero.layout.tree import Tree, describe
 from fzero.lowering.plan import Plan
 from fzero.state.sources import Initializer, Sources
@@ -56,6 +57,7 @@ def init(
     control = ControlGroup()
     with control.together():
         recipe, (tree, tensors) = recipe_of(tx), describe(params)
+        warn_of_floats(tree.floats, stacklevel=3)
         seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
     _compare(control, _facts(recipe, tree, chosen, weights is not None))
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))

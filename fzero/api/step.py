@@ -14,7 +14,7 @@ from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
-from fzero.layout.tree import register_node
+from fzero.layout.nodes import register_node
 from fzero.params.context import CallContext, stores_in
 from fzero.params.merge import Flats
 from fzero.state.store import Store
@@ -210,7 +210,8 @@ def _read_gradients(handle: GradHandle) -> Gradients:
 def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) -> tuple[Any, Metrics | Any]:
     """The second half of a step. `grads` has, for each trained leaf, this rank's share or the whole tensor.
 
-    They are taken as the mean over all ranks, and are not reduced again.
+    It is a dict by path, or has the structure of the params; what it has for other leaves is ignored. The
+    gradients are taken as the mean over all ranks, and are not reduced again.
 
     >>> tx = fz.sgd(0.5)
     >>> state, metrics = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(1)}), {"w": torch.ones(1)})

@@ -86,7 +86,7 @@ class Eigenvalue:
         # In a state for inference every weight is frozen, and there they all count.
         kind = "trained" if any(leaf.kind == "trained" for leaf in tree.leaves) else "frozen"
         blocks: dict[str, list[Leaf]] = {}
-        for path in dict.fromkeys(path for path, _ in tree.positions if path and path.startswith(prefix)):
+        for path in dict.fromkeys(path for _, path, _ in tree.positions if path and path.startswith(prefix)):
             block = blocks.setdefault(prefix + path.removeprefix(prefix).partition(".")[0], [])
             if leaves[path].kind == kind and leaves[path].dtype.is_floating_point:
                 block.append(leaves[path])

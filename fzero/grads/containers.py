@@ -13,6 +13,8 @@ import optree
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fzero.layout.constants import holds_arrays
+from fzero.layout.nodes import is_adopted, is_static, open_node
 from fzero.params.context import is_state
 
 _SCALARS = {bool, int, float, str, bytes, type(None)}
@@ -36,6 +38,11 @@ def is_dataclass(node: Any) -> bool:
     return dataclasses.is_dataclass(node) and not isinstance(node, type)
 
 
+def is_record(node: Any) -> bool:
+    """Whether it is a dataclass or a registered class, either of which may as well be a config."""
+    return is_dataclass(node) or (not isinstance(node, Mapping) and is_adopted(node))
+
+
 def open_container(node: Any) -> Opened | None:
     """One level of a pytree node, a mapping or a dataclass. Anything else gives None."""
     if type(node) in _SCALARS or isinstance(node, Tensor | np.ndarray | PackedSequence) or is_state(node):
@@ -54,9 +61,11 @@ def open_container(node: Any) -> Opened | None:
     if isinstance(node, Mapping):
         return Opened(list(node), list(node.values()), partial(_mapping_like, node))
     if is_dataclass(node):
-        found = attributes(node)
+        static = {field.name for field in dataclasses.fields(node) if is_static(field)}
+        found = {name: x for name, x in attributes(node).items() if name not in static or holds_arrays(x)}
         return Opened(list(found), list(found.values()), partial(_copy_with, node, list(found)))
-    return None
+    keys, children, structure = open_node(node)  # registered with torch, or in a namespace of optree
+    return None if structure.is_leaf() else Opened(keys, children, structure.unflatten)
 
 
 def attributes(node: Any) -> dict[Attribute, Any]:

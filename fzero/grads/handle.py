@@ -1,7 +1,7 @@
 """What backward hands to the update."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from fzero.comm.agenda import Rounds
 from fzero.errors import FzeroError
 from fzero.grads.norms import SumOfSquares, no_squares
+from fzero.layout.named import values_by_path
 from fzero.params.merge import Flats
 from fzero.state.redistribute import as_share
 from fzero.state.store import Store
@@ -57,17 +58,18 @@ def write_gradients(store: Store, grads: object, outcome: Outcome | None, buffer
     `buffers` are the new values for gradients that come without an `outcome`.
     """
     plan, scale, squares = store.plan, store.counters.loss_scale, no_squares(store.topology)
-    if not isinstance(grads, Mapping) or grads.keys() != plan.leaf_index.keys():
-        wrong = sorted(map(str, plan.leaf_index.keys() ^ (grads if isinstance(grads, Mapping) else ())))
+    given = values_by_path(plan.tree, grads, "grads")
+    if wrong := (plan.leaf_index.keys() - given.keys()) | (given.keys() - plan.locations.keys()):
         raise FzeroError(
-            f"grads must be a dict with exactly the paths of the trained leaves; look at {wrong[:5]}"
+            "grads must have a tensor for each trained leaf, by path or in the structure of the params; "
+            f"look at {sorted(wrong)[:5]}"
         )
     one = torch.ones_like(scale)
     # In fp16 slabs, small gradients survive only if they are scaled again.
     gain = scale if any(unit.policy.grad_dtype == torch.float16 for unit in plan.trained) else one
     for path in plan.leaf_index:
         unit, segment = plan.locations[path]
-        share = as_share(store.tensors[path, "param"], grads[path], f"grads[{path!r}]")
+        share = as_share(store.tensors[path, "param"], given[path], f"grads[{path!r}]")
         share = (share.to(store.device, unit.policy.work_dtype) * gain).to(unit.policy.grad_dtype)
         store.grad(unit).put(segment.within(unit.owned), share)
         SumOfSquares(store.topology, {path: share}).into(squares)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from fzero.errors import FzeroError
-from fzero.grads.containers import Opened, attributes, is_dataclass, open_container, spell_key
+from fzero.grads.containers import Opened, attributes, is_record, open_container, spell_key
 from fzero.params.context import is_state
 
 _SEARCH_DEPTH = 4  # for tensors in an object that cannot be opened
@@ -100,14 +100,14 @@ class Splitter:
     def read(self, batch: Any) -> Part:
         root = _parse("batch", batch, ())
         if not self.stacked:
-            self._close_constant_dataclasses(root)
+            self._close_constant_records(root)
             self._close_lists_of_samples(root)
         self._check_objects(root)
         return root
 
-    def _close_constant_dataclasses(self, root: Part) -> None:
-        """A dataclass that shares no length with the rest of the batch holds no samples."""
-        parts = list(root.walk(lambda part: is_dataclass(part.value)))
+    def _close_constant_records(self, root: Part) -> None:
+        """A record that shares no length with the rest of the batch holds no samples."""
+        parts = list(root.walk(lambda part: is_record(part.value)))
         outside = [part for part in parts if not part.children and part.is_column]
         if not any(is_array(part.value) for part in outside):
             return
@@ -208,7 +208,7 @@ def _is_column(part: Part, is_root: bool) -> bool:
     # Of samples that are tuples, torch's default_collate makes a list of tensors and of tuples of strings.
     if all(type(item) is tuple and all(isinstance(x, str | bytes) for x in item) for item in items):
         return False
-    records = len(set(map(type, items))) == 1 and is_dataclass(items[0])
+    records = len(set(map(type, items))) == 1 and is_record(items[0])
     return not part.holds_arrays or (records and not (is_root and type(items) is tuple))
 
 

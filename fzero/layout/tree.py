@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -15,7 +16,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from fzero.errors import FzeroError
 from fzero.layout.carried import Carried
-from fzero.layout.nodes import dotted, flatten
+from fzero.layout.constants import check_constant, check_static_fields
+from fzero.layout.nodes import Marked, dotted, register_node, rename_keys, unmark
 from fzero.layout.overlaps import overlaps
 
 Kind = Literal["trained", "frozen", "buffer"]
@@ -24,14 +26,16 @@ Merge = Literal["mean", "sum", "max", "first", "none"]
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """Marks a weight that is not trained. It is sharded and cast like the others.
+    """Marks a weight, or a subtree of them, that is not trained. It is sharded and cast like the others.
 
-    >>> params = {"w": torch.ones(2), "table": fz.Frozen(torch.ones(2))}
+    A `Buffer` inside stays a buffer, and a Python number is a constant.
+
+    >>> params = {"w": torch.ones(2), "base": fz.Frozen({"table": torch.ones(2), "scale": 0.1})}
     >>> list(fz.init(fz.adam(0.1), params).opt_state)
     ['w']
     """
 
-    value: Tensor
+    value: Any
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +45,7 @@ class Buffer:
     `merge` says what a step makes of the values of the ranks that had data: their "mean" (the default for
     floats), their "max" (for the rest), the "sum" of their changes, the "first" such rank's, or "none".
     One that is not `persistent` is by default not merged, and checkpoints and exports leave it out.
+    Around a subtree, it marks each tensor in it.
 
     >>> def loss_fn(params, batch):
     ...     params["seen"].add_(len(batch))
@@ -52,7 +57,7 @@ class Buffer:
     3
     """
 
-    value: Tensor
+    value: Any
     persistent: bool = True
     merge: Merge | None = None
 
@@ -67,17 +72,11 @@ def check_merge(owner: str, merge: Any) -> Merge:
     return merge
 
 
-def register_node(kind: type, flatten: Callable[[Any], Any], unflatten: Callable[[Any, Any], Any]) -> None:
-    """Makes `kind` a node for plain `optree.tree_map`, whose namespace has no public name."""
-    namespace = vars(optree.registry)["__GLOBAL_NAMESPACE"]
-    optree.register_pytree_node(kind, flatten, unflatten, namespace=namespace)
-
-
 register_node(Frozen, lambda node: ([node.value], None), lambda _, values: Frozen(*values))
 register_node(
     Buffer, lambda node: ([node.value], (node.persistent, node.merge)), lambda how, x: Buffer(*x, *how)
 )
-_MARKS: dict[type, Kind] = {Frozen: "frozen", Buffer: "buffer"}
+MARKS = (Frozen, Buffer)
 
 
 @dataclass(frozen=True)
@@ -146,6 +145,7 @@ class Leaf:
 class Position(NamedTuple):
     """What stands at one place of a pytree: the leaf at `path`, or else a constant such as a number."""
 
+    name: str  # its own keys, joined. That differs from `path` at the later places of a tied leaf
     path: str | None
     constant: object = None
 
@@ -157,35 +157,41 @@ class Tree:
     leaves: tuple[Leaf, ...]
     treespec: optree.PyTreeSpec
     positions: tuple[Position, ...]
+    floats: tuple[str, ...] = ()  # the Python floats that nothing marks as constants
 
-    def build(self, tensors: Mapping[str, Tensor]) -> Any:
+    def build(self, tensors: Mapping[str, Any]) -> Any:
         """The caller's pytree, around these tensors by path."""
-        values = [constant if path is None else tensors[path] for path, constant in self.positions]
+        values = [constant if path is None else tensors[path] for _, path, constant in self.positions]
         return self.treespec.unflatten(values)
 
     def by_path(self, tree: Any) -> dict[str, Tensor]:
         """The reverse of `build`."""
         values: list[Any] = self.treespec.flatten_up_to(tree)
-        return {path: value for (path, _), value in zip(self.positions, values, strict=True) if path}
+        return {each.path: value for each, value in zip(self.positions, values, strict=True) if each.path}
 
     def in_order(self, paths: Sequence[str]) -> "Tree":
         by_path = {leaf.path: leaf for leaf in self.leaves}
         return replace(self, leaves=tuple(by_path[path] for path in paths))
 
 
+def path_of(key: Iterable[object]) -> str:
+    return dotted(key) or "value"
+
+
 def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
     """Splits a pytree into its description and its tensors by path."""
-    keys, values, treespec = flatten(params, lambda node: isinstance(node, Frozen | Buffer))
+    found, treespec = unmark(params, MARKS)
+    check_static_fields(treespec)
     leaves: dict[int, Leaf] = {}
     tensors: dict[str, Tensor] = {}
     positions = []
     owners: dict[str, int] = {}  # the id of the tensor that each path or alias stands for
-    for key, value in zip(keys, values, strict=True):
-        path = dotted(key) or "value"
-        if isinstance(value, bool | int | float | str | torch.dtype):
-            positions.append(Position(None, value))
+    for marked in found:
+        path = path_of(marked.key)
+        if not isinstance(marked.value, Tensor):
+            positions.append(_describe_constant(path, marked))
             continue
-        leaf, tensor = _describe_leaf(path, key[-1] if key else None, value)
+        leaf, tensor = _describe_leaf(path, marked), marked.value
         for name in (path, *leaf.aliases):
             if owners.setdefault(name, id(tensor)) != id(tensor):
                 first_path = leaves[owners[name]].path
@@ -197,11 +203,12 @@ def describe(params: Any) -> tuple[Tree, dict[str, Tensor]]:
             names = dict.fromkeys((first.path, *first.aliases, path, *leaf.aliases))
             leaf = replace(first, aliases=tuple(names)[1:])
         leaves[id(tensor)], tensors[leaf.path] = leaf, tensor
-        positions.append(Position(leaf.path))
+        positions.append(Position(path, leaf.path))
     if not leaves:
         raise FzeroError("params holds no tensors; pass a pytree of them, such as fz.from_module(model)[0]")
-    treespec = flatten(treespec.traverse([0] * len(values), _with_plain_keys))[2]
-    return Tree(_with_overlaps(leaves.values(), tensors), treespec, tuple(positions)), tensors
+    treespec = rename_keys(treespec, lambda key: str(key) if isinstance(key, ModuleKey) else key)
+    floats = tuple(path_of(x.key) for x in found if _is_float(x.value) and not isinstance(x.mark, Frozen))
+    return Tree(_with_overlaps(leaves.values(), tensors), treespec, tuple(positions), floats), tensors
 
 
 def _with_overlaps(leaves: Iterable[Leaf], tensors: Mapping[str, Tensor]) -> tuple[Leaf, ...]:
@@ -214,23 +221,26 @@ def _with_overlaps(leaves: Iterable[Leaf], tensors: Mapping[str, Tensor]) -> tup
     return tuple(marked)
 
 
-def _with_plain_keys(node: Any) -> Any:
-    if type(node) is not dict:
-        return node
-    return {str(key) if isinstance(key, ModuleKey) else key: value for key, value in node.items()}
+def _is_float(value: object) -> bool:
+    return isinstance(value, numbers.Complex) and not isinstance(value, numbers.Integral)
 
 
-def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
-    kind: Kind = next((kind for mark, kind in _MARKS.items() if isinstance(value, mark)), "trained")
-    tensor = value if kind == "trained" else value.value
-    if not isinstance(tensor, Tensor):
-        fix = "fz.from_module(module)" if isinstance(tensor, torch.nn.Module) else "torch.as_tensor"
-        raise FzeroError(f"leaf {path!r} is a {type(tensor).__name__}, not a tensor; convert it with {fix}")
+def _describe_constant(path: str, marked: Marked) -> Position:
+    check_constant(path, marked.value)
+    if isinstance(marked.mark, Buffer) and marked.mark.value is marked.value:
+        kind = type(marked.value).__name__
+        raise FzeroError(f"the buffer {path!r} is a {kind}, not a tensor; convert it with torch.as_tensor")
+    return Position(path, None, marked.value)
+
+
+def _describe_leaf(path: str, marked: Marked) -> Leaf:
+    key, tensor, mark = marked.key[-1] if marked.key else None, marked.value, marked.mark
+    kind: Kind = "trained" if mark is None else "frozen" if isinstance(mark, Frozen) else "buffer"
     if not path.strip("."):
         raise FzeroError(f"the path {path!r} has no name between its dots; rename that leaf")
     if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
         raise FzeroError(f"leaf {path!r} is sparse or has no shape yet; pass a dense tensor")
-    if kind == "trained" and not tensor.is_floating_point():
+    if kind == "trained" and not (tensor.is_floating_point() or tensor.is_complex()):
         raise FzeroError(
             f"leaf {path!r} is {tensor.dtype} and cannot be trained; wrap it in fz.Frozen or fz.Buffer"
         )
@@ -239,8 +249,8 @@ def _describe_leaf(path: str, key: object, value: Any) -> tuple[Leaf, Tensor]:
     if not any(each.belongs_to(tensor) for each in origin.carried):
         origin = replace(origin, carried=(*origin.carried, Carried.of(tensor)))
     aliases = _as_paths(path, origin, origin.aliases)
-    persistent, merge = (value.persistent, value.merge) if kind == "buffer" else (True, None)
-    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin, merge), tensor
+    persistent, merge = (mark.persistent, mark.merge) if kind == "buffer" else (True, None)
+    return Leaf(path, tuple(tensor.shape), tensor.dtype, kind, aliases, persistent, origin, merge)
 
 
 def _as_paths(path: str, origin: Origin, names: Iterable[str]) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Buffers in a call: each rank updates a working copy, and a step merges the copies at its end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import optree
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.nodes import child_of
 from fzero.layout.tree import Buffer
 from fzero.layout.units import Location, Unit
 from fzero.params.merge import Flats, merge_over_ranks
@@ -30,7 +31,7 @@ class _Lent(NamedTuple):
 class _Step(NamedTuple):
     """One step on the way from the root of the params to a buffer."""
 
-    entry: optree.PyTreeEntry
+    key: Any
     siblings: int  # the length of the container if it is a list, and otherwise 0
 
 
@@ -123,25 +124,27 @@ def _assign(target: Tensor, new: Tensor) -> None:
 def _ways_to_buffers(store: Store) -> list[tuple[str, list[_Step]]]:
     """Each position of a buffer in the caller's tree: the buffer's path, and the way there."""
     tree = store.plan.tree
-    params = tree.treespec.unflatten(tree.positions)
-    buffers, ways = {leaf.path for leaf in tree.leaves if leaf.kind == "buffer"}, []
-    for (path, _), accessor in zip(tree.positions, tree.treespec.accessors(), strict=True):
-        if path is not None and path in buffers:
-            node, way = params, []
-            for entry in accessor:
-                way.append(_Step(entry, len(node) if isinstance(node, list) else 0))
-                node = _follow(way[-1:], node, default=None)
-            ways.append((path, way))
-    return ways
+    buffers = {leaf.path for leaf in tree.leaves if leaf.kind == "buffer"}
+    ways = zip(tree.positions, _ways(tree.treespec, []), strict=True)
+    return [(each.path, way) for each, way in ways if each.path is not None and each.path in buffers]
+
+
+def _ways(node: optree.PyTreeSpec, way: list[_Step]) -> Iterator[list[_Step]]:
+    """The way to each leaf under `node`, to which `way` leads."""
+    if node.is_leaf():
+        yield way
+    siblings = node.num_children if node.type is list else 0
+    for key, child in zip(node.entries(), node.children(), strict=True):
+        yield from _ways(child, [*way, _Step(key, siblings)])
 
 
 def _follow(way: Sequence[_Step], node: Any, default: Any) -> Any:
     """What stands at the end of `way`, or `default` if the loss has taken the tree apart there."""
-    for entry, siblings in way:
+    for key, siblings in way:
         if isinstance(node, list) and siblings and len(node) != siblings:  # its items may have shifted
             return default
         try:
-            node = entry(node)
-        except (LookupError, TypeError, AttributeError):
+            node = child_of(node, key)
+        except (LookupError, TypeError):
             return default
     return node

@@ -9,13 +9,13 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-import optree
 import torch
 from torch import Tensor
 
 from fzero import _torch
 from fzero._torch import Operator, shares_memory, untraced, written_arguments
 from fzero.errors import FzeroError
+from fzero.layout.nodes import map_tree
 from fzero.params.views import ParamView
 
 aten = torch.ops.aten
@@ -218,7 +218,7 @@ def materialize(tree: Any) -> Any:
     >>> fz.evaluate(lambda params: fz.materialize(params["w"]).data_ptr() > 0, state)
     True
     """
-    return optree.tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Lazy) else leaf, tree)
+    return map_tree(lambda leaf: leaf.clone() if isinstance(leaf, Lazy) else leaf, tree)
 
 
 @contextmanager

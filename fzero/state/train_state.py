@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fzero._torch import copy_on_write
 from fzero.errors import FzeroError, check_count, check_number
-from fzero.layout.tree import register_node
+from fzero.layout.named import values_by_path
+from fzero.layout.nodes import register_node
 from fzero.state.redistribute import as_share
 from fzero.state.store import History, Store
 from fzero.state.tensors import LogicalTensor
@@ -95,10 +96,30 @@ class TrainState:
         """What was saved as `extra` with the checkpoint that this run was loaded from, or None."""
         return self._frame.extra
 
+    def as_tree(self, by_path: Mapping[str, Any] | None = None) -> Any:
+        """`params`, or any dict by path such as gradients, in the structure that `init` was given.
+
+        A leaf that the dict lacks is None. Shares stay shares: for whole tensors, pass `fz.unshard`'s result.
+
+        >>> state = fz.init(fz.sgd(0.1), {"layer": [torch.ones(1), fz.Frozen(torch.zeros(1))]})
+        >>> state.as_tree(), state.as_tree({"layer.0": "trained"})
+        ({'layer': [tensor([1.]), tensor([0.])]}, {'layer': ['trained', None]})
+        """
+        plan = self._frame.topology.plan
+        values = self.params if by_path is None else by_path
+        if not isinstance(values, Mapping):
+            raise FzeroError(f"as_tree takes a dict by path, not a {type(values).__name__}")
+        if unknown := [path for path in values if path not in plan.locations]:
+            raise FzeroError(
+                f"as_tree: there is no leaf {unknown[0]!r}; the paths are like {list(plan.locations)[:3]}"
+            )
+        return plan.tree.build({path: values.get(path) for path in plan.locations})
+
     def replace(self, *, donate: bool = False, **changes: Any) -> "TrainState":
         """A copy with other `params`, `opt_state`, `step`, `loss_scale` or `extra`.
 
         Name only the leaves that change. Each may be this rank's share or the whole tensor.
+        `params` is a dict by path, or has the structure that `init` was given.
         `donate` consumes this state and reuses its memory, unless a frozen leaf changes.
         """
         if unknown := sorted(changes.keys() - {"params", "opt_state", "step", "loss_scale", "extra"}):
@@ -110,7 +131,8 @@ class TrainState:
             scale = _number(changes["loss_scale"])
             counters["loss_scale"] = check_number("replace", "loss_scale", scale, open_low=True)
         old = store_of(self)
-        shares = _shares(old, changes.get("params", {}), changes.get("opt_state", {}))
+        params = values_by_path(old.plan.tree, changes.get("params", {}), "params", same_constants=True)
+        shares = _shares(old, params, changes.get("opt_state", {}))
         # Other states may hold the same frozen slabs, so a write to those needs a copy.
         frozen = any(old.tensors[key].kind == "frozen" for key in shares)
         store = old if donate and not frozen else old.copy(share_frozen=not frozen)
