@@ -30,6 +30,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "C128": torch.complex128,  # which safetensors lacks, so a file has it as pairs of F64
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
@@ -132,6 +133,8 @@ def _header(streams: Sequence[Stream]) -> bytes:
 
 
 def _header_entry(dtype: str, shape: tuple[int, ...], begin: int, end: int) -> dict[str, Any]:
+    if dtype == "C128":
+        dtype, shape = "F64", (*shape, 2)
     return {"dtype": dtype, "shape": list(shape), "data_offsets": [begin, end]}
 
 

@@ -75,7 +75,9 @@ def _fault(held: LogicalTensor, tensor: Stored) -> str | None:
     name = label(held.slot, held.path)
     if tensor.shape != held.shape:
         return f"{name} was saved with shape {tensor.shape}, not {held.shape}"
-    if tensor.dtype != held.dtype and not (tensor.dtype.is_floating_point and held.dtype.is_floating_point):
+    dtypes = (tensor.dtype, held.dtype)
+    castable = all(x.is_floating_point for x in dtypes) or all(x.is_complex for x in dtypes)
+    if tensor.dtype != held.dtype and not castable:
         return f"{name} was saved as {tensor.dtype}, not {held.dtype}"
     return None
 

@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fzero.comm.agenda import Agenda, Task
@@ -25,6 +26,11 @@ class _InFlight(NamedTuple):
     buffer: Tensor  # the bucket, and the transport's scratch: both go back to the pool afterwards
     scratch: Tensor
     add: bool  # the slab already holds an earlier sum
+
+
+def _reals(flat: Tensor) -> Tensor:
+    """The backends' reduce-scatter takes no complex numbers."""
+    return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
 class Reducer:
@@ -73,7 +79,7 @@ class Reducer:
             direct = not (add or how.in_place or how.offloaded) and how.dtype == unit.policy.grad_dtype
             total = self._on_device.read(unit) if direct else total
             scratch = self._pool.take(group.scratch_size(unit.numel, in_place=not direct), how.dtype)
-            wait = group.reduce_scatter(flat, total if direct else None, scratch)
+            wait = group.reduce_scatter(_reals(flat), _reals(total) if direct else None, _reals(scratch))
         elif how.collective == "all_reduce_rows":
             wait = group.all_reduce_rows(unit.segments[0].view(flat).flatten(1))
         else:

@@ -86,7 +86,7 @@ class Plan:
         self.offloads = any(spec.memory is not None for spec in self.slabs.values())
         self.reductions = {unit: self._reduction(unit) for unit in self.trained}
         self.budgets = choose_budgets(self.units, self.sharding)
-        doubles = any(unit.policy.master_dtype == torch.float64 for unit in self.trained)
+        doubles = any(unit.policy.master_dtype.to_real() == torch.float64 for unit in self.trained)
         self.report_dtype = torch.float64 if doubles else torch.float32
 
     @property
@@ -145,7 +145,7 @@ class Plan:
         slab, sharded = self.slabs[SlabKey(unit.index, "grad")], isinstance(unit.master_placement, Sharded)
         return Reduction(
             "all_reduce_rows" if unit.policy.sparse else "reduce_scatter" if sharded else "all_reduce",
-            self.sharding.comm_dtype or slab.dtype,
+            slab.dtype if slab.dtype.is_complex else self.sharding.comm_dtype or slab.dtype,
             in_place=self.tier(slab) == "device" and len(slab.span) == unit.numel,
             offloaded=self.tier(slab) != "device",
         )

@@ -84,6 +84,8 @@ def _placements(leaf: Leaf, spec: ShardSpec, mesh: Mesh, small: bool) -> ShardSp
 
 def _dtypes(leaf: Leaf, precision: Precision, kept: bool) -> tuple[torch.dtype, torch.dtype, torch.dtype]:
     """The dtypes of the weight, its master and its gradient."""
+    if leaf.dtype.is_complex:  # few operations take 16-bit complex numbers
+        return leaf.dtype, leaf.dtype, torch.promote_types(leaf.dtype, torch.complex64)
     if precision.dtype is None or leaf.kind == "buffer" or not leaf.dtype.is_floating_point:
         return leaf.dtype, leaf.dtype, torch.float64 if leaf.dtype == torch.float64 else torch.float32
     if kept:
