@@ -17,6 +17,7 @@ try:
     from fzero.errors import FzeroError, RankError
     from fzero.grads.batch import Microbatches
     from fzero.grads.loss import Loss
+    from fzero.grads.merges import Aux
     from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
     from fzero.layout.tree import Buffer, Frozen
     from fzero.nn.module import from_module
@@ -44,6 +45,7 @@ finally:
 
 __version__ = "0.1.0"
 __all__ = [
+    "Aux",
     "Buffer",
     "Disk",
     "DynamicScale",

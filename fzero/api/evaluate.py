@@ -124,4 +124,4 @@ def mean_loss(
     if not control.vote(aux=sums.digest)["aux"].agreed:
         sums.agree_on_aux(control)
     store.topology.data.all_reduce(totals := sums.vector)()
-    return sums.means(totals, store.plan.report_dtype)
+    return sums.results(totals, sums.merged(store.topology.data, control), store.plan.report_dtype)

@@ -143,8 +143,9 @@ class Backward:
         sums, *squares = joined.split([len(part) for part in parts])
         count, scale, handles = sums[LossSums.COUNT], self._weighting.scale, []
         factor = torch.where(count > 0, self._weighting.divisor / (count * scale), 0.0)
+        merged = self._sums.merged(self._lead.topology.world, self._context.agenda.control)
         for view, leaf_squares in zip(self._views, squares, strict=True):
-            loss, aux = self._sums.means(sums, view.store.plan.report_dtype)
+            loss, aux = self._sums.results(sums, merged, view.store.plan.report_dtype)
             buffers = view.buffers.merge(had_data)
             outcome = Outcome(loss, count, aux, scale, buffers, rounds)
             predivide = view.store.plan.sharding.predivide

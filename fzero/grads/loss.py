@@ -10,8 +10,11 @@ import optree
 import torch
 from torch import Tensor
 
+from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
+from fzero.grads.merges import Aux, Entry, Merges, read_entry
+from fzero.layout.nodes import dotted, unmark
 from fzero.storage.device import upload, widest_dtype
 
 
@@ -19,8 +22,8 @@ from fzero.storage.device import upload, widest_dtype
 class Loss:
     """A sum and the number of its terms. A step minimises Σtotal / Σcount over microbatches and ranks.
 
-    `aux` is a pytree of tensors or numbers; `metrics.aux` is its mean, weighted by `count`. A count of 0
-    contributes nothing, even if the total is NaN.
+    `aux` is a pytree of tensors or numbers; `metrics.aux` is its mean, weighted by `count`, except where
+    `Aux` asks for something else. A count of 0 contributes nothing, even if the total is NaN.
 
     >>> def loss_fn(params, batch):
     ...     errors = params["w"] - batch[batch > 0]
@@ -75,11 +78,21 @@ def _on(device: torch.device, value: Tensor | float) -> Tensor:
 
 class _AuxForm(NamedTuple):
     treespec: optree.PyTreeSpec
-    shapes: list[tuple[int, ...]]
+    entries: list[Entry]
+
+    @property
+    def mean_shapes(self) -> list[tuple[int, ...]]:
+        return [entry.shape for entry in self.entries if entry.merge == "mean"]
+
+    def difference(self, other: "_AuxForm") -> str:
+        if self.treespec != other.treespec:
+            return f"{self.treespec} and {other.treespec}"
+        ours, theirs = next((a, b) for a, b in zip(self.entries, other.entries, strict=True) if a != b)
+        return f"{ours} and {theirs}, at {ours.path!r}"
 
 
 class LossSums:
-    """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device."""
+    """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device, and the rest of `aux`."""
 
     TOTAL, COUNT, AUX = 0, 1, 2  # where each starts in the vector
 
@@ -87,23 +100,33 @@ class LossSums:
         self._device = device
         self._vector: Tensor | None = None
         self._form: _AuxForm | None = None
+        self._merges = Merges(device)
 
     def add(self, loss: Loss) -> None:
-        leaves, treespec = optree.tree_flatten(loss.aux)
-        for leaf in leaves:
-            if not isinstance(leaf, Tensor | numbers.Real):
-                raise FzeroError(
-                    f"Loss: aux holds {_show(leaf)}, which cannot be averaged; use tensors or numbers"
-                )
-        total, count, *aux = (_on(self._device, value) for value in (loss.total, loss.count, *leaves))
-        self._expect(_AuxForm(treespec, [tuple(value.shape) for value in aux]))
-        terms = torch.cat([x.reshape(-1) for x in (total, count, *(value * count for value in aux))])
+        leaves, treespec = unmark(loss.aux, (Aux,), sort=True)  # microbatches may fill a dict in any order
+        read = [self._read(dotted(key), value, mark) for key, value, mark in leaves]
+        self._expect(_AuxForm(treespec, [entry for entry, _ in read]))
+        self._merges.add([(entry, value) for entry, value in read if entry.merge != "mean"])
+        total, count = _on(self._device, loss.total), _on(self._device, loss.count)
+        weighted = (value * count for entry, value in read if entry.merge == "mean")
+        terms = torch.cat([x.reshape(-1) for x in (total, count, *weighted)])
         terms = torch.where(count > 0, terms, 0.0)
         self._vector = terms if self._vector is None else self._vector + terms
 
+    def _read(self, path: str, value: Any, mark: Aux | None) -> tuple[Entry, Tensor]:
+        if not (isinstance(value, Tensor) or _one_number(value)):
+            where = f" at {path!r}" if path else ""
+            raise FzeroError(
+                f"Loss: aux holds {_show(value)}{where}, which cannot be merged; use tensors or numbers"
+            )
+        if mark and mark.merge != "mean":
+            return read_entry(path, mark.merge, value, self._device)
+        value = _on(self._device, value)
+        return Entry(path, "mean", tuple(value.shape), value.dtype), value
+
     def _expect(self, form: _AuxForm | None) -> None:
         if self._form and form and self._form != form:
-            both = f"{tuple(self._form)} and {tuple(form)}"
+            both = self._form.difference(form)
             raise FzeroError(f"Loss: aux must have one structure in all microbatches and ranks, not {both}")
         self._form = self._form or form
 
@@ -120,13 +143,22 @@ class LossSums:
 
     @property
     def vector(self) -> Tensor:
-        size = self.AUX + (sum(map(math.prod, self._form.shapes)) if self._form else 0)
+        size = self.AUX + (sum(map(math.prod, self._form.mean_shapes)) if self._form else 0)
         return _on(self._device, 0).repeat(size) if self._vector is None else self._vector
 
-    def means(self, sums: Tensor, dtype: torch.dtype) -> tuple[Tensor, Any]:
-        """The loss and aux that the sum of all ranks' vectors gives; zeros if they counted nothing."""
+    def merged(self, group: Group, control: ControlGroup) -> list[Tensor]:
+        """The leaves of aux that are not averaged. All ranks call it, and with none it sends nothing."""
+        entries = [entry for entry in self._form.entries if entry.merge != "mean"] if self._form else []
+        return self._merges.over_ranks(entries, group, control)
+
+    def results(self, sums: Tensor, merged: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Any]:
+        """The loss and aux, from the sum of all ranks' vectors. Means are zeros if nothing was counted."""
         means = torch.where(sums[self.COUNT] > 0, sums / sums[self.COUNT], 0.0).to(dtype)
         if self._form is None:
             return means[self.TOTAL], None
-        parts = means[self.AUX :].split([math.prod(shape) for shape in self._form.shapes])
-        return means[self.TOTAL], self._form.treespec.unflatten(map(Tensor.view, parts, self._form.shapes))
+        averaged = iter(means[self.AUX :].split([math.prod(shape) for shape in self._form.mean_shapes]))
+        others, leaves = iter(merged), []
+        for entry in self._form.entries:
+            value = next(averaged).view(entry.shape) if entry.merge == "mean" else next(others)
+            leaves.append(value.to(dtype) if value.is_floating_point() and entry.merge != "concat" else value)
+        return means[self.TOTAL], self._form.treespec.unflatten(leaves)

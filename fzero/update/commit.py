@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -16,24 +16,7 @@ from fzero.update.rules import PreparedUpdate
 from fzero.update.skips import Verdict, advance_counters, check_skip_limit, judge
 
 
-class Metrics(NamedTuple):
-    """What a step reports: 0-d tensors on the state's device, the same on every rank.
-
-    Attributes:
-        loss: Σtotal / Σcount over all microbatches and ranks.
-        grad_norm: of the mean gradient, unscaled and before clipping.
-        lr: of the last built-in optimizer in the chain, or NaN if there is none.
-        loss_scale: the one that backward ran at.
-        skipped: whether the update was left out, as the gradient was not finite or nothing was counted.
-        aux: the mean of the loss's `aux`, or None.
-
-    >>> tx = fz.sgd(0.5)
-    >>> state = fz.init(tx, {"w": torch.ones(())})
-    >>> state, metrics = fz.make_step(tx, lambda params, x: params["w"] * x)(state, 3.0)
-    >>> float(metrics.loss), float(metrics.grad_norm), float(metrics.lr), bool(metrics.skipped)
-    (3.0, 3.0, 0.5, False)
-    """
-
+class _MetricsFields(NamedTuple):
     loss: Tensor
     grad_norm: Tensor
     lr: Tensor
@@ -42,13 +25,60 @@ class Metrics(NamedTuple):
     aux: Any
 
 
+class Metrics(_MetricsFields):
+    """What a step reports: 0-d tensors on the state's device, the same on every rank.
+
+    Attributes:
+        loss: Σtotal / Σcount over all microbatches and ranks.
+        grad_norm: of the mean gradient, unscaled and before clipping.
+        lr: of the last built-in optimizer in the chain, or NaN if there is none.
+        loss_scale: the one that backward ran at.
+        skipped: whether the update was left out, as the gradient was not finite or nothing was counted.
+        aux: the loss's `aux`, averaged or merged as `Aux` asks, or None.
+
+    >>> tx = fz.sgd(0.5)
+    >>> state = fz.init(tx, {"w": torch.ones(())})
+    >>> state, metrics = fz.make_step(tx, lambda params, x: params["w"] * x)(state, 3.0)
+    >>> float(metrics.loss), float(metrics.grad_norm), float(metrics.lr), bool(metrics.skipped)
+    (3.0, 3.0, 0.5, False)
+    """
+
+    # The trained paths, their squares and the gradient's factor. It is no field, as programs unpack the six.
+    _squares: tuple[tuple[str, ...], Tensor, Tensor] | None = None
+    _norms: dict[str, Tensor] | None = None
+
+    @property
+    def grad_norms(self) -> dict[str, Tensor]:
+        """Like `grad_norm`, for each trained leaf by path. It needs no pass over the gradients.
+
+        >>> tx = fz.sgd(0.5)
+        >>> state = fz.init(tx, {"w": torch.ones(4), "b": torch.ones(())})
+        >>> fz.make_step(tx, lambda params, x: x * params["w"].sum() + params["b"])(state, 3.0)[1].grad_norms
+        {'w': tensor(6.), 'b': tensor(1.)}
+        """
+        if self._squares is None:
+            raise AttributeError("these Metrics were built from fields; read grad_norms from the step's own")
+        if self._norms is None:
+            paths, squares, factor = self._squares
+            norms = (squares.sqrt() * factor).to(self.grad_norm.dtype)
+            self._norms = dict(zip(paths, norms.unbind(), strict=True))
+        return self._norms
+
+    def _replace(self, /, **changes: Any) -> Self:  # type: ignore[override]
+        new = super()._replace(**changes)
+        new._squares = self._squares
+        return new
+
+
 def report(grads: GradHandle, verdict: Verdict) -> Metrics:
     plan, outcome, norm = grads.store.plan, grads.outcome, grads.norm
     optimizers = [bound.rule for bound in plan.rules if isinstance(bound.rule, Optimizer)]
     lr = value_at(optimizers[-1].lr, grads.store.counters.step) if optimizers else math.nan
     numbers = (outcome.loss, norm, torch.zeros_like(norm) + lr, outcome.loss_scale)
     loss, norm, lr, scale = (number.to(plan.report_dtype, copy=True) for number in numbers)
-    return Metrics(loss, norm, lr, scale, verdict.skip.clone(), outcome.aux)
+    metrics = Metrics(loss, norm, lr, scale, verdict.skip.clone(), outcome.aux)
+    metrics._squares = (tuple(plan.leaf_index), grads.squares, grads.factor)
+    return metrics
 
 
 def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Metrics]:
