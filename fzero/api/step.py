@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fzero.api.call import control_of, open_call
+from fzero.api.uncompiled import uncompiled
 from fzero.comm.calls import collective
 from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
@@ -140,6 +141,7 @@ def make_step(tx: Chains, loss_fn: LossFn, *, donate: bool = True) -> Callable[.
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @uncompiled
     @collective("step")
     def step(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=not donate)
@@ -189,6 +191,7 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @uncompiled
     @collective("value_and_grad")
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=False)
@@ -206,6 +209,7 @@ def _read_gradients(handle: GradHandle) -> Gradients:
         return Gradients(((path, handle.share(path).view(shapes[path])) for path in shapes), handle.outcome)
 
 
+@uncompiled
 @collective("apply_gradients")
 def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) -> tuple[Any, Metrics | Any]:
     """The second half of a step. `grads` has, for each trained leaf, this rank's share or the whole tensor.
