@@ -153,7 +153,8 @@ def check_no_syncs(stage, optimizer="adamw"):
 
     def loss_of(forward, batch):
         count = batch["x"].isfinite().sum()
-        return fz.Loss(ref.mse(forward, batch) * count, count, {"count": count})
+        merged = [fz.Aux([count, batch["x"]], how) for how in ("sum", "max", "min", "concat")]
+        return fz.Loss(ref.mse(forward, batch) * count, count, {"count": count, "merged": merged})
 
     state, step = start(tx, ref.mlp(), loss_of)
     ends, syncs = [], []

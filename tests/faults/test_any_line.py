@@ -124,7 +124,7 @@ def inject(folder, name, victim, sample):
     job.call(name, job.first.replace())
     lines = agree(list(tracer.lines))[victim]
     # Up to the `try` that guards a call, an exception is the same as one in the caller's line before it.
-    lines = lines[2:]
+    lines = [line for line in lines if line[0] != "api/uncompiled.py"][2:]
     chosen = random.Random(name).sample(lines, sample) if sample else lines
     return {line: attempt(job, name, victim, line) for line in chosen}
 

@@ -252,7 +252,7 @@ def init_differently(what):
         "w": torch.ones(3 + (odd and what == "shape")),
         "b": "text" if odd and what == "leaf" else torch.ones(2),
     }
-    params |= {"bad": object()} if odd and what == "error" else {}
+    params |= {"bad": torch.ones(2).numpy()} if odd and what == "error" else {}
     tx = fz.chain(
         fz.sgd(0.2 if odd and what == "lr" else 0.1),
         fz.shard_optimizer(fz.zero(1 + (odd and what == "stage"))),
