@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from fzero.api.call import control_of, open_call
+from fzero.api.uncompiled import uncompiled
 from fzero.comm.calls import collective
 from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
-from fzero.layout.tree import register_node
+from fzero.layout.nodes import register_node
 from fzero.params.context import CallContext, stores_in
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, consume, store_of
@@ -139,6 +140,7 @@ def make_step(tx: Chains, loss_fn: LossFn, *, donate: bool = True) -> Callable[.
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @uncompiled
     @collective("step")
     def step(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=not donate)
@@ -188,6 +190,7 @@ def value_and_grad(tx: Chains, loss_fn: LossFn) -> Callable[..., tuple[Any, Any]
     chains = _Chains(tx)
     _check_callable(loss_fn)
 
+    @uncompiled
     @collective("value_and_grad")
     def run(state: Any, batch: Any, *args: Any) -> tuple[Any, Any]:
         handles = chains.backward(loss_fn, state, batch, args, copy=False)
@@ -205,11 +208,13 @@ def _read_gradients(handle: GradHandle) -> Gradients:
         return Gradients(((path, handle.share(path).view(shapes[path])) for path in shapes), handle.outcome)
 
 
+@uncompiled
 @collective("apply_gradients")
 def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) -> tuple[Any, Metrics | Any]:
     """The second half of a step. `grads` has, for each trained leaf, this rank's share or the whole tensor.
 
-    They are taken as the mean over all ranks, and are not reduced again.
+    It is a dict by path, or has the structure of the params; what it has for other leaves is ignored. The
+    gradients are taken as the mean over all ranks, and are not reduced again.
 
     >>> tx = fz.sgd(0.5)
     >>> state, metrics = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(1)}), {"w": torch.ones(1)})
