@@ -5,9 +5,9 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, partial, wraps
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch
 
 __all__ = ["NormBase", "Operator", "TorchDispatchMode", "concatenate", "is_in_torch_dispatch_mode"]
 
+F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C  # its stubs leave most of these out
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 times_written: Callable[[Tensor], int] = attrgetter("_version")
@@ -69,10 +70,18 @@ def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
         table[-1] = value
 
 
-def untraced(function: Callable[..., Any]) -> Callable[..., Any]:
+def untraced(function: F) -> F:
     """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
-    hidden = torch._disable_dynamo(function)
-    return lambda *args: (hidden if "torch._dynamo" in sys.modules else function)(*args)
+    hidden, frames = torch._disable_dynamo(function), _C._dynamo.eval_frame
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    # All these wrappers share one code object, which would be compiled for each, up to the recompile limit.
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, skip)
+    return cast(F, call)
 
 
 @cache
