@@ -8,6 +8,7 @@ import optree
 import torch
 from torch import Tensor
 
+from fzero._torch import untraced
 from fzero.api.call import control_of, open_call
 from fzero.comm.calls import Call, collective
 from fzero.errors import FzeroError
@@ -21,6 +22,7 @@ from fzero.storage.device import seeded
 from fzero.transforms.recipe import Accumulate
 
 
+@untraced  # a compiled loss may call it, and `mean_loss` too
 @collective("evaluate")
 def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once: bool = False) -> Any:
     """Returns this rank's `fn(params, *args)`, run without gradients and with modules in eval mode.
@@ -86,6 +88,7 @@ def _evaluate(
     return result
 
 
+@untraced
 @collective("mean_loss")
 def mean_loss(
     loss_fn: Callable[..., Any], state: TrainState, batches: Iterable[Any], *args: Any

@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fzero.collectives.functions import all_gather, axis_size
+from fzero._torch import untraced
+from fzero.collectives.functions import axis_size, gather_rows
+from fzero.comm.meetings import Label
 from fzero.errors import FzeroError
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -39,6 +41,7 @@ class SyncBatchNorm(nn.BatchNorm1d):
             layer.__class__, vars(layer)["axis"] = cls, axis  # it keeps its tensors, hooks and mode
         return module
 
+    @untraced  # or the code around its collective would be compiled again for each layer's width
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim < 2 or x.shape[1] != self.num_features:
             raise FzeroError(
@@ -52,7 +55,7 @@ class SyncBatchNorm(nn.BatchNorm1d):
         own_squares = (wide - own_mean.view(shape)).square().sum(dims)
         own = torch.stack([torch.full_like(own_mean, rows), own_mean, own_squares])
         # Joining deviations from each rank's own mean is exact, where sums of squares would cancel.
-        counts, means, squares = all_gather(own[None], self.axis).unbind(1)
+        counts, means, squares = gather_rows(own[None], self.axis, Label.of("SyncBatchNorm", x)).unbind(1)
         count = counts.detach().sum(0)
         mean = (counts * means).sum(0) / count.clamp(min=1)
         variance = (squares + counts * (means - mean).square()).sum(0) / count.clamp(min=1)

@@ -1,4 +1,7 @@
-"""The collectives. The backward of each is its true transpose, which is a collective again."""
+"""The collectives. The backward of each is its true transpose, which is a collective again.
+
+All are hidden from torch.compile, which would replay what it saw of one meeting in the place of another.
+"""
 
 import math
 import numbers
@@ -8,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fzero._torch import untraced
 from fzero.comm import job
-from fzero.comm.meetings import Result, Wish
+from fzero.comm.meetings import Label, Result, Wish
 from fzero.errors import FzeroError
 from fzero.params.context import CallContext, current_context
 from fzero.storage.device import upload
@@ -18,6 +22,7 @@ from fzero.storage.device import upload
 class _Collective(NamedTuple):
     wish: Wish
     axis: str | None
+    label: Label
     mean: bool = False
     transposes: int = 0  # in backward: the meeting of the forward collective, so that two cannot be mixed up
 
@@ -31,11 +36,14 @@ class _Run(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, what: _Collective, differentiable: bool) -> Tensor:
         gathers = what.wish == Wish.ALL_GATHER
-        signature = zlib.crc32(repr((tuple(x.shape[1:] if gathers else x.shape), what)).encode())
+        agreed = (tuple(x.shape[1:] if gathers else x.shape), what.label.name, what.transposes)
+        signature = zlib.crc32(repr(agreed).encode())
         matrix = x.clone(memory_format=torch.contiguous_format).view(len(x), math.prod(x.shape[1:]))
-        result: Result = _context().meetings().join(what.wish, matrix, what.axis, signature, differentiable)
+        meetings = _context().meetings()
+        result: Result = meetings.join(what.wish, matrix, what.axis, signature, differentiable, what.label)
         y = result.values.view(len(result.values), *x.shape[1:]).detach()
-        ctx.what, ctx.start, ctx.rows = what._replace(transposes=result.meeting), result.start, len(x)
+        ctx.what = what._replace(label=what.label._replace(backward=True), transposes=result.meeting)
+        ctx.start, ctx.rows = result.start, len(x)
         # A checkpoint recomputes up to its last saved tensor. With this, it gets this far on every rank.
         ctx.save_for_backward(anchor)
         y = y / result.ranks if what.mean else y
@@ -44,6 +52,7 @@ class _Run(torch.autograd.Function):
         return y
 
     @staticmethod
+    @untraced  # a compiled loss may call autograd.grad
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:  # type: ignore[override]
         _ = ctx.saved_tensors
         if ctx.what.wish != Wish.ALL_GATHER:
@@ -88,13 +97,29 @@ def _tensor(owner: str, x: object, *dims: int) -> Tensor:
     return upload(tensor, context.views[0].store.device) if context else tensor
 
 
+def _check_axis(owner: str, axis: object, keyword: str) -> None:
+    if isinstance(axis, int):
+        raise FzeroError(
+            f"{owner}: axis names an axis of the mesh, and cannot be {axis}; for a dimension of the tensor, "
+            f"write {owner}(x, {keyword}={axis})"
+        )
+
+
 def _sum(owner: str, x: object, axis: str | None, mean: bool) -> Tensor:
     tensor = _tensor(owner, x)
     if not (tensor.is_floating_point() or tensor.is_complex()):
         tensor = tensor.to(torch.get_default_dtype() if mean else torch.int64)
-    return tensor if axis_size(axis) == 1 else _run(tensor[None], _Collective(Wish.SUM, axis, mean))[0]
+    if axis_size(axis) == 1:
+        return tensor
+    return _run(tensor[None], _Collective(Wish.SUM, axis, Label.of(owner, tensor), mean))[0]
 
 
+def gather_rows(x: Tensor, axis: str | None, label: Label) -> Tensor:
+    """`all_gather` along the leading dimension, for a caller that errors should name as `label`."""
+    return _run(x, _Collective(Wish.ALL_GATHER, axis, label))
+
+
+@untraced
 def axis_index(axis: str | None = None) -> int:
     """This rank's place along an axis of the mesh, or among all ranks.
 
@@ -104,6 +129,7 @@ def axis_index(axis: str | None = None) -> int:
     return _position(axis)[0]
 
 
+@untraced
 def axis_size(axis: str | None = None) -> int:
     """The number of ranks along an axis of the mesh, or of all ranks.
 
@@ -113,6 +139,7 @@ def axis_size(axis: str | None = None) -> int:
     return _position(axis)[1]
 
 
+@untraced
 def psum(x: Tensor | float, axis: str | None = None) -> Tensor:
     """The sum of `x` over the ranks. One that has no microbatch adds nothing. Integers sum as int64.
 
@@ -122,6 +149,7 @@ def psum(x: Tensor | float, axis: str | None = None) -> Tensor:
     return _sum("psum", x, axis, mean=False)
 
 
+@untraced
 def pmean(x: Tensor | float, axis: str | None = None) -> Tensor:
     """The mean of `x` over the ranks that have a microbatch.
 
@@ -131,18 +159,21 @@ def pmean(x: Tensor | float, axis: str | None = None) -> Tensor:
     return _sum("pmean", x, axis, mean=True)
 
 
+@untraced
 def all_gather(x: Tensor, axis: str | None = None, dim: int = 0) -> Tensor:
     """Every rank's `x`, concatenated along `dim` in the order of the ranks. Their lengths there may differ.
 
     >>> fz.collectives.all_gather(torch.arange(3))
     tensor([0, 1, 2])
     """
+    _check_axis("all_gather", axis, "dim")
     x = _tensor("all_gather", x, dim)
     if axis_size(axis) == 1:
         return x
-    return _run(x.movedim(dim, 0), _Collective(Wish.ALL_GATHER, axis)).movedim(0, dim)
+    return gather_rows(x.movedim(dim, 0), axis, Label.of("all_gather", x)).movedim(0, dim)
 
 
+@untraced
 def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
     """Cuts `x` evenly along `split_dim`, sends part i to rank i, and joins what comes on `concat_dim`.
 
@@ -151,6 +182,7 @@ def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_di
     >>> fz.collectives.all_to_all(torch.arange(4))
     tensor([0, 1, 2, 3])
     """
+    _check_axis("all_to_all", axis, "split_dim")
     x, size = _tensor("all_to_all", x, split_dim, concat_dim), axis_size(axis)
     if x.shape[split_dim] % size:
         raise FzeroError(
@@ -161,7 +193,7 @@ def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_di
     split_dim, concat_dim = split_dim % x.ndim, concat_dim % x.ndim
     parts = x.unflatten(split_dim, (size, x.shape[split_dim] // size)).movedim(split_dim, 0)
     return (
-        _run(parts, _Collective(Wish.ALL_TO_ALL, axis))
+        _run(parts, _Collective(Wish.ALL_TO_ALL, axis, Label.of("all_to_all", x)))
         .movedim(0, concat_dim)
         .flatten(concat_dim, concat_dim + 1)
     )

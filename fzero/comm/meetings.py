@@ -5,12 +5,14 @@ on the way to a gather or a reduction, or done. A collective runs only once all 
 same one, or are out of microbatches. A rank that finds others passing asks again.
 """
 
+import inspect
 from enum import IntEnum
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from fzero._torch import untraced
 from fzero.comm.agenda import Agenda, Task
 from fzero.comm.collectives import Group
 from fzero.errors import FzeroError
@@ -53,6 +55,19 @@ class Request(NamedTuple):
         return can_idle and self.wish in (Wish.DONE, Wish.CALL) and self.microbatch < other.microbatch
 
 
+class Label(NamedTuple):
+    """A collective as its caller knows it. It leaves its rank only for the error of a mismatch."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+    backward: bool = False
+
+    @staticmethod
+    def of(name: str, x: Tensor) -> "Label":
+        return Label(name, x.shape, x.dtype)
+
+
 class Result(NamedTuple):
     values: Tensor  # a matrix of rows
     start: int  # how many rows the ranks before this one brought
@@ -68,10 +83,11 @@ class Meetings:
         self._agenda, self._mesh, self._device = agenda, mesh, device
         self._code = agenda.add(Task(self._hold))
         self.microbatch = -1  # the last that this rank began
-        self.joined = 0  # collectives that this rank has asked for
+        self.joined = 0  # collectives that this rank's loss has made
         self._held = 0
-        self._asking: tuple[Request, Tensor] | None = None
+        self._asking: tuple[Request, Tensor, Label | None] | None = None
 
+    @untraced
     def join(
         self,
         wish: Wish,
@@ -79,6 +95,7 @@ class Meetings:
         axis: str | None = None,
         signature: int = 0,
         differentiable: bool = False,
+        label: Label | None = None,
     ) -> Result:
         """Runs a collective on a contiguous matrix, which it may overwrite. A gather's rows may differ."""
         number = 0 if axis is None else 1 + self._mesh.names.index(axis)
@@ -86,6 +103,7 @@ class Meetings:
         self._asking = (
             Request(wish, microbatch, number, dtype, width, signature, rows, differentiable),
             matrix,
+            label,
         )
         try:
             while (outcome := self._agenda.need(self._code)) is None:
@@ -95,13 +113,13 @@ class Meetings:
         if isinstance(outcome, FzeroError):
             self._agenda.defer(outcome)  # so that it stands, even if the loss catches it
             raise outcome
-        self.joined += 1
+        self.joined += wish > Wish.COUNT
         return outcome
 
     def _hold(self) -> Result | FzeroError | None:
         control, self._held = self._agenda.control, self._held + 1
         bystander = Request(Wish.DONE if self._agenda.done else Wish.PASSING, self.microbatch)
-        own, matrix = self._asking or (bystander, None)
+        own, matrix, label = self._asking or (bystander, None, None)
         table = [Request(*row) for row in control.gather(own)]
         outcome, stuck = None, []
         progress = any(request.wish == Wish.PASSING for request in table)
@@ -115,14 +133,28 @@ class Meetings:
                 lead = max(asking, key=lambda rank: (table[rank].wish > Wish.CALL, -table[rank].microbatch))
                 wanted = table[lead]
                 if absent := [r for r in row if not (_same(table[r], wanted) or table[r].idle_in(wanted))]:
-                    stuck.append(_mismatch(table, lead, absent[0]))
+                    stuck.append((lead, absent[0]))
                     continue
                 progress = True
                 if control.rank in row:
                     joins = _same(own, wanted)
                     result = self._run(group, wanted, [table[r] for r in row], matrix if joins else None)
                     outcome = result if joins else outcome
-        return outcome if progress or not stuck else stuck[0]
+        if progress or not stuck:
+            return outcome
+        # All ranks have read the same table, so all get here.
+        return _mismatch(control.exchange(self._describe(own, label)), *stuck[0])
+
+    def _describe(self, own: Request, label: Label | None) -> str:
+        if label is None:
+            if own.wish == Wish.CALL:
+                return f"calls fzero inside its loss{_caller()}"
+            return "has finished its forward" if own.wish == Wish.COUNT else "has finished its loss"
+        axis = f" along {self._mesh.names[own.axis - 1]!r}" if own.axis else ""
+        return (
+            f"is in {label.name} ({'backward' if label.backward else 'forward'}){axis} of shape "
+            f"{tuple(label.shape)} and {label.dtype} in microbatch {own.microbatch}{_caller()}"
+        )
 
     def _run(self, group: Group, wanted: Request, members: list[Request], matrix: Tensor | None) -> Result:
         present = [member for member in members if _same(member, wanted)]
@@ -158,20 +190,17 @@ def _same(request: Request, wanted: Request) -> bool:
     return request.agrees(wanted)
 
 
-def _mismatch(table: list[Request], lead: int, other: int) -> FzeroError:
-    def show(request: Request) -> str:
-        if request.wish == Wish.COUNT:
-            return "has finished its forward"
-        if request.wish < Wish.COUNT:
-            return "has finished its loss" if request.wish == Wish.DONE else "calls fzero inside its loss"
-        name = "psum" if request.wish == Wish.SUM else Wish(request.wish).name.lower()
-        what = f"{request.rows * request.width} values of {_DTYPES[request.dtype]}"
-        return (
-            f"is in {name}, or the backward of a collective, with {what} in microbatch {request.microbatch}"
-        )
+def _caller() -> str:
+    """The innermost line on this thread's stack that belongs to neither fzero nor torch."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fzero", "torch"):
+        frame = frame.f_back
+    return f", called from {frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
 
+
+def _mismatch(doings: list[str], lead: int, other: int) -> FzeroError:
     return FzeroError(
-        f"the ranks do not make the same collectives: rank {lead} {show(table[lead])}, but rank {other} "
-        f"{show(table[other])}. All ranks of an axis must make the same ones in the same order, with tensors "
+        f"the ranks do not make the same collectives: rank {lead} {doings[lead]}, but rank {other} "
+        f"{doings[other]}. All ranks of an axis must make the same ones in the same order, with tensors "
         "of one shape and dtype, and the loss of each must use the results that any of them uses"
     )

@@ -7,6 +7,7 @@ values. Autograd saves the lazy tensor, so backward and recomputation gather aga
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import optree
@@ -230,15 +231,22 @@ def materialized(lazies: list[Lazy]) -> Iterator[list[Tensor]]:
         yield copies
         return
     by_memory = {copy.data_ptr(): lazy for lazy, copy in zip(lazies, copies, strict=True) if copy.numel()}
-
-    def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        plain = type(tensor) is Tensor and tensor.layout == torch.strided
-        lazy = by_memory.get(tensor.untyped_storage().data_ptr()) if plain else None
-        if lazy is None or lazy.dtype != tensor.dtype:
-            kept = tensor.detach()
-            return lambda: kept
-        shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return lambda: lazy.detach().clone().as_strided(shape, stride, offset)
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda unpack: unpack()):
+    with torch.autograd.graph.saved_tensors_hooks(partial(_pack, by_memory), _unpack):
         yield copies
+
+
+# Autograd calls these two from within a compiled block, and torch.compile would compile them for each tensor.
+@untraced
+def _pack(by_memory: dict[int, Lazy], tensor: Tensor) -> Callable[[], Tensor]:
+    plain = type(tensor) is Tensor and tensor.layout == torch.strided
+    lazy = by_memory.get(tensor.untyped_storage().data_ptr()) if plain else None
+    if lazy is None or lazy.dtype != tensor.dtype:
+        kept = tensor.detach()
+        return lambda: kept
+    shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
+    return lambda: lazy.detach().clone().as_strided(shape, stride, offset)
+
+
+@untraced
+def _unpack(packed: Callable[[], Tensor]) -> Tensor:
+    return packed()
