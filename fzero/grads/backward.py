@@ -74,7 +74,7 @@ class Backward:
         context, lead, precision = self._context, self._lead, self._lead.plan.precision
         batch = to_device(batch, lead.device, precision.batch_dtype)
         before = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
-        collectives = self._collectives()
+        collectives, joined = self._collectives(), context.meetings().joined
         key = (lead.history.seed, lead.history.calls, lead.plan.rank, index)
         with seeded(lead.device, key), torch.enable_grad():
             with phase("forward"), context.autocast(), dtype_hint(lead.plan):
@@ -85,6 +85,8 @@ class Backward:
             after = [view.buffers.snapshot(context.buffer_slots, tree) for view, tree in trees]
             # Other ranks' losses may then depend on this microbatch, even if it counts nothing itself.
             crosses_ranks = self._collectives() != collectives and may_communicate(loss.total)
+            # Even without a gradient, as after frozen layers, its buffers may hold other ranks' statistics.
+            shares_buffers = crosses_ranks or context.meetings().joined != joined
             counts = isinstance(loss.count, Tensor) or loss.count > 0
             self._counted |= counts
             if crosses_ranks or (counts and loss.total.requires_grad):
@@ -92,7 +94,7 @@ class Backward:
                     self._backward(loss, crosses_ranks)
         # Recomputation has updated running statistics a second time.
         for view, new, old in zip(self._views, after, before, strict=True):
-            view.buffers.keep(context.buffer_slots, 1.0 if crosses_ranks else loss.count, new, old)
+            view.buffers.keep(context.buffer_slots, 1.0 if shares_buffers else loss.count, new, old)
 
     def _collectives(self) -> int:
         """How many collectives the loss has made so far, with fzero or by itself."""
