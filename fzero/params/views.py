@@ -65,6 +65,7 @@ class ParamView(Tensor):
     path: str
     bindings: Bindings | None = None
     carried: tuple[Carried, ...] = ()  # set if the caller's tensor has attributes or a subclass
+    _made_parameter = False
     __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
 
     @staticmethod
@@ -81,7 +82,15 @@ class ParamView(Tensor):
         # `StateView.check` finds a write to that afterwards.
         return self.detach() if _torch.is_in_torch_dispatch_mode() else ParamView.of(self, self.path)
 
-    _is_param = property(lambda self: self.bindings is not None)  # what isinstance(x, nn.Parameter) reads
+    @property
+    def _is_param(self) -> bool:
+        """What `isinstance(x, nn.Parameter)` reads, and `nn.Parameter(x)` sets on a detached `x`."""
+        return self.bindings is not None or self._made_parameter
+
+    @_is_param.setter
+    def _is_param(self, value: bool) -> None:
+        self._made_parameter = value
+
     data = property(lambda self: self._alias(), lambda self, value: ParamView.check_writable(self))  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: object) -> Tensor:
