@@ -67,6 +67,11 @@ def _cut_evenly(batch: Any, k: int) -> list[Any]:
     splitter = Splitter(k, "split the batch yourself, and pass fz.Microbatches([...])")
     root = splitter.read(batch)
     columns = root.columns()
+    idle = "a rank with no data passes fz.Microbatches([])"
+    if batch is None or (isinstance(batch, list | tuple | Mapping) and not batch):
+        raise FzeroError(f"accumulate({k}) finds no tensor in the batch {batch!r}; {idle}")
+    if columns and not any(column.rows for column in columns):
+        raise FzeroError(f"accumulate({k}) cannot split {columns[0].name} of 0 rows; {idle}")
     if not (counts := {column.rows for column in columns if column.holds_arrays}):
         raise splitter.refuse(f"finds no tensor in this {type(batch).__name__}")
     for column in columns:

@@ -6,7 +6,7 @@ tensors may be that, or else a group of columns such as `[x, y]`. The lengths in
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -142,6 +142,13 @@ class Splitter:
                 "cannot tell whether the list that is the batch holds samples or columns. Samples go in a "
                 "dict, as {'samples': [...]}, and columns in a tuple"
             )
+        for part in [part for part in doubtful if _are_targets(part, known, bool(certain))]:
+            self.warn(
+                f"takes each dict in {part.name} for one sample, which is wrong if each has rows of the "
+                "whole batch, as a view has: put such dicts in a dict, by name"
+            )
+            doubtful.remove(part)
+            part.make_column()
         # Strings come in this form from `default_collate`, and cannot be cut through.
         for part in (part for part in doubtful if part.holds_arrays):
             if certain:
@@ -210,6 +217,18 @@ def _is_column(part: Part, is_root: bool) -> bool:
         return False
     records = len(set(map(type, items))) == 1 and is_dataclass(items[0])
     return not part.holds_arrays or (records and not (is_root and type(items) is tuple))
+
+
+def _are_targets(part: Part, known: set[int], beside_samples: bool) -> bool:
+    """Whether it has a dict for each row of the batch, whose tensors have that many rows as well.
+
+    Detection targets do, whenever each image happens to have so many boxes. A tuple is more often a group.
+    """
+    items = part.value
+    if not (part.holds_arrays and len(items) in known and part.lengths() == {len(items)}):
+        return False
+    same_keys = all(isinstance(item, Mapping) and set(item) == set(items[0]) for item in items)
+    return same_keys and (type(items) is list or beside_samples)
 
 
 def _is_list(part: Part) -> bool:
