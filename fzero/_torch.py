@@ -81,7 +81,7 @@ def untraced(function: F) -> F:
 
     # All these wrappers share one code object, which would be compiled for each, up to the recompile limit.
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(call.__code__, skip)
+    frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
     return cast(F, call)
 
 

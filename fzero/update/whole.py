@@ -30,7 +30,8 @@ def _initial_states(store: Store, bound: BoundRule, params: Tensors, clock: Cloc
 
 def run_whole(store: Store, bound: BoundRule, clock: Clock, shares: Tensors) -> tuple[Tensors, NewState]:
     """The rule's new updates, as flat shares like the old ones, and its new state. All ranks call it."""
-    rule, history, seen, new_state = bound.rule, store.history, _seen(store, bound), {}
+    rule, history, seen = bound.rule, store.history, _seen(store, bound)
+    new_state: NewState = {}
     updates = _move(store, shares, SHARES, seen)
     params = _move(store, _masters(store, bound.paths), SHARES, seen)
     with store.topology.control.together():
@@ -43,10 +44,10 @@ def run_whole(store: Store, bound: BoundRule, clock: Clock, shares: Tensors) -> 
             # Replicas must draw the same noise.
             with seeded_torch(store.device, (history.seed, history.calls, rule.name, paths[0], 0)):
                 result = rule.update(dict(given) if rule.scope == "tree" else given[paths[0]], state, tile)
-            made, state = check_pair(rule, result)
+            made, kept = check_pair(rule, result)
             by_path = made if isinstance(made, Mapping) and rule.scope == "tree" else {paths[0]: made}
             updates |= {path: check_updates(rule, path, by_path.get(path), given[path]) for path in paths}
-            new_state |= check_state(rule, form, state, store.device)
+            new_state |= check_state(rule, form, kept, store.device)
     return _move(store, updates, seen, SHARES), new_state
 
 
