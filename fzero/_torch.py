@@ -34,6 +34,7 @@ unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_b
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 state_dict_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # their names in `vars(module)`
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # the names under which torch's wrappers hold a module
 # The entries of `vars(module)` that only serve state dicts, or that follow from other entries.
 IDLE_TABLES = frozenset(
     [name for name in vars(nn.Module()) if re.search("state_dict|hooks_|is_full|non_persistent", name)]

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -26,6 +26,12 @@ def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) 
         for leaf in checkpoint.leaves()
         for name in (leaf.path, *leaf.aliases)
     ]
+    write_whole(target, streams)
+    return target
+
+
+def write_whole(target: Path, streams: Sequence[files.Stream]) -> None:
+    """Writes a safetensors file that appears whole or not at all."""
     partial = target.with_name(f".{target.name}.fzero-{uuid.uuid4().hex[:12]}.partial")
     with files.naming("write", target):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -38,7 +44,6 @@ def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) 
         finally:
             partial.unlink(missing_ok=True)
         files.sync_directory(target.parent)
-    return target
 
 
 def _remove_leftovers(target: Path) -> None:

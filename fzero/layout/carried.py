@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fzero._torch import gradient_hooks
+from fzero.layout.deferred import Deferred
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +21,7 @@ class Carried:
 
     @staticmethod
     def of(tensor: Tensor) -> "Carried":
-        subclass = None if type(tensor) in (Tensor, nn.Parameter) else type(tensor)
+        subclass = None if type(tensor) in (Tensor, nn.Parameter, Deferred) else type(tensor)
         return Carried(*gradient_hooks(tensor), vars(tensor), subclass)
 
     def belongs_to(self, value: object) -> bool:

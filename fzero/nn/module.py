@@ -69,7 +69,7 @@ def from_module(
                 names[tensor].append(name)
     tensors = {first: tensor for tensor, (first, *_) in names.items()}
     apply, shared = Apply(module, tensors, training, materialize, cast_inputs), overlaps(tensors)
-    scratch = cache(lambda: apply._skeleton.copy(list(apply._metas.values()))[0])
+    scratch = cache(lambda: apply._skeleton.copy(list(apply.metas.values()))[0])
     params: dict[str, Any] = {}
     for tensor, (name, *aliases) in names.items():
         *steps, attribute = name.split(".")
@@ -110,8 +110,8 @@ class Apply:
         cast_inputs: bool,
     ) -> None:
         # On the meta device, a weight that binding has missed fails loudly.
-        self._metas = {name: _meta(tensor) for name, tensor in tensors.items()}
-        metas = list(self._metas.values())
+        self.metas = {name: _meta(tensor) for name, tensor in tensors.items()}
+        metas = list(self.metas.values())
         bare = Skeleton(module, list(tensors.values())).copy(metas)[0]
         modules = dict(bare.named_modules())
         self._skeleton, self._training, self._modules = Skeleton(bare, metas), training, [*modules.values()]
@@ -164,7 +164,7 @@ class Apply:
                 f"apply takes the params first, not a {type(params).__name__}: apply(params, *inputs)"
             )
         try:
-            values = [params[name] for name in self._metas]
+            values = [params[name] for name in self.metas]
         except KeyError as error:
             raise FzeroError(
                 f"params lacks {error.args[0]!r}; pass the dict that belongs to this module"

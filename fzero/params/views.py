@@ -94,6 +94,9 @@ class ParamView(Tensor):
 def _guard(name: str) -> None:
     # Autograd refuses some writes by itself, but its error names no leaf.
     def method(self: ParamView, *args: Any, **kwargs: Any) -> Any:
+        # `register_parametrization`, which peft calls in each forward of experts, sets a weight to itself.
+        if name == "set_" and len(args) == 1 and args[0] is self:
+            return self
         self.check_writable()
         return getattr(Tensor, name)(self, *args, **kwargs)
 

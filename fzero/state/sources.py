@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fzero._torch import times_written
 from fzero.errors import FzeroError
+from fzero.layout.deferred import Deferred, computed, is_streamed
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
 from fzero.state.store import Store
@@ -54,16 +55,19 @@ class Sources:
 
     def broadcast(self, store: Store, unit: Unit) -> dict[str, Tensor]:
         """Rank 0's flat values for the unit's leaves that have no other source. All ranks call it."""
-        given = [s for s in unit.segments if s.leaf.path not in self.stored and s.leaf.path not in self.metas]
+        given = [s for s in unit.segments if self._is_given(s.leaf.path)]
         if not given or store.topology.alone:
             return {s.leaf.path: self.tensors[s.leaf.path] for s in given}
         with store.topology.control.together():
             flat = torch.empty(unit.numel, dtype=unit.policy.master_dtype, device=store.device)
             if store.plan.rank == 0:
                 for segment in given:
-                    segment.view(flat).copy_(self.tensors[segment.leaf.path])
+                    segment.view(flat).copy_(computed(self.tensors[segment.leaf.path]))
         store.topology.world.broadcast(flat)()
         return {s.leaf.path: s.view(flat) for s in given}
+
+    def _is_given(self, path: str) -> bool:
+        return not (path in self.stored or path in self.metas or is_streamed(self.tensors[path]))
 
     def fill(self, store: Store, unit: Unit, given: dict[str, Tensor]) -> None:
         """Writes this rank's part of the unit, a chunk at a time."""
@@ -85,7 +89,12 @@ class Sources:
     def _reader(self, leaf: Leaf, given: dict[str, Tensor]) -> Callable[[int, int], Tensor]:
         if self.weights and leaf.path in self.stored:
             return partial(self.weights.read, self.stored[leaf.path])
-        flat = (given[leaf.path] if leaf.path in given else self._make(leaf)).reshape(-1)
+        tensor = (
+            self._make(leaf) if leaf.path in self.metas else given.get(leaf.path, self.tensors[leaf.path])
+        )
+        if isinstance(tensor, Deferred) and (read := tensor.term.reader()):
+            return read
+        flat = computed(tensor).reshape(-1)
         return lambda start, stop: flat[start:stop]
 
     def _make(self, leaf: Leaf) -> Tensor:

@@ -6,16 +6,27 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.deferred import Deferred
+from fzero.layout.formulas import Formula
 from fzero.layout.tree import Leaf
 
 # The single file comes first, as in transformers: an export may have left an old index.
 _PATTERNS = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors")
+
+
+class _Entry(NamedTuple):
+    file: Path
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Weights:
@@ -23,12 +34,12 @@ class Weights:
 
     def __init__(self, source: str | os.PathLike[str]) -> None:
         self.source = Path(source).expanduser()
-        self._found: dict[str, tuple[Path, tuple[int, ...]]] = {}
+        self._found: dict[str, _Entry] = {}
         for file in _files(self.source):
             try:
                 with safe_open(file, "pt") as opened:
                     names = opened.keys()
-                    self._found |= {name: (file, tuple(opened.get_slice(name).get_shape())) for name in names}
+                    self._found |= {name: _entry(file, opened, name) for name in names}
             except (OSError, SafetensorError) as error:
                 raise FzeroError(f"cannot read the weights in {file}: {error}") from error
 
@@ -60,14 +71,28 @@ class Weights:
             names = first | names
         shapes = {leaf.path: leaf.shape for leaf in leaves}
         for path, name in names.items():
-            file, shape = self._found[name]
+            file, shape, _ = self._found[name]
             if shape != shapes[path]:
                 raise FzeroError(f"{path!r} has shape {shapes[path]}, but {name!r} in {file} has {shape}")
         return names
 
+    def deferred(self) -> dict[str, Tensor]:
+        """All tensors of the files, by name. None is read until it is needed."""
+        tensors: dict[str, Tensor] = {}
+        for name, entry in self._found.items():
+            layout = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+            read = partial(self.read, name)
+            formula = Formula(layout, partial(self._whole, name), read=read, stored=name)
+            tensors[name] = Deferred.of(formula)
+        return tensors
+
+    def _whole(self, name: str) -> Tensor:
+        with safe_open(self._found[name].file, "pt") as opened:
+            return opened.get_tensor(name)
+
     def read(self, name: str, start: int, stop: int) -> Tensor:
         """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
-        file, shape = self._found[name]
+        file, shape, _ = self._found[name]
         with safe_open(file, "pt") as opened:
             if not shape:
                 return opened.get_tensor(name).reshape(1)
@@ -75,6 +100,13 @@ class Weights:
             first = start // row
             rows = opened.get_slice(name)[first : -(-stop // row)]
         return rows.reshape(-1)[start - first * row : stop - first * row]
+
+
+def _entry(file: Path, opened: Any, name: str) -> _Entry:
+    part = opened.get_slice(name)
+    shape = tuple(part.get_shape())
+    # The library names dtypes in its own way, and an empty slice tells torch's.
+    return _Entry(file, shape, (part[:0] if shape and shape[0] else opened.get_tensor(name)).dtype)
 
 
 def _files(source: Path) -> list[Path]:

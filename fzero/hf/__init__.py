@@ -1,0 +1,12 @@
+"""Hugging Face models, loaded into a sharded state and saved from one. It needs `pip install fzero[hf]`."""
+
+import importlib.util
+
+if missing := [name for name in ("transformers", "peft") if not importlib.util.find_spec(name)]:
+    raise ImportError(f"fzero.hf needs {' and '.join(missing)}; run pip install 'fzero[hf]'")
+
+from fzero.hf.loading import from_pretrained
+from fzero.hf.saving import save_pretrained
+from fzero.hf.tensors import whole_tensors
+
+__all__ = ["from_pretrained", "save_pretrained", "whole_tensors"]

@@ -1,0 +1,125 @@
+"""Writes the folder that a model's own `save_pretrained` would, a few leaves at a time."""
+
+import copy
+import json
+import os
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+
+from fzero import _transformers
+from fzero.checkpoint import files
+from fzero.checkpoint.export import write_whole
+from fzero.checkpoint.formats import as_path
+from fzero.comm.calls import collective
+from fzero.hf.tensors import adapter_tensors, has_adapters, in_turn, model_of
+from fzero.layout.deferred import Deferred, computed
+from fzero.nn.module import Apply
+from fzero.state.train_state import TrainState, store_of
+
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+
+@collective("save")
+def save_pretrained(
+    dir: str | os.PathLike[str],
+    state: TrainState,
+    apply: Apply,
+    *,
+    tokenizer: Any = None,
+    merge: bool = False,
+    max_shard_size: int | str = "50GB",
+) -> None:
+    """Writes what the model's own `save_pretrained` would. All ranks call it, and rank 0 writes.
+
+    Of a peft model that is the adapters, or with `merge` the base model with the active adapter merged in.
+    The state is not changed. `tokenizer` may also be a processor.
+    """
+    folder, store = as_path("save_pretrained", dir), store_of(state)
+    store.topology.control.vote()
+    writes, model = store.plan.rank == 0, model_of(state, apply, merge=merge)
+    if writes:
+        with files.naming("write", folder):
+            folder.mkdir(parents=True, exist_ok=True)
+    if has_adapters(model):
+        model = _with_real_adapters(model, state, apply)
+        if writes:
+            model.save_pretrained(folder)
+    else:
+        _save_weights(model, folder, max_shard_size, writes)
+        if writes:
+            _save_configs(model, folder)
+    if writes and tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+
+
+def _with_real_adapters(model: Any, state: TrainState, apply: Apply) -> Any:
+    """The same model, but with values in the leaves that peft saves. They are few, so peft writes them."""
+    leaves: dict[str, Any] = {}
+    model = model_of(state, apply, source=leaves.setdefault)
+    saved = [x for name in model.peft_config for x in adapter_tensors(model, name).values()]
+    needed = {formula for x in saved if isinstance(x, Deferred) for formula in x.term.formulas()}
+    # A prompt's encoder runs when it is saved, so whatever is trained counts too.
+    paths = {
+        path for path, x in leaves.items() if x.term.formula in needed or apply.metas[path].requires_grad
+    }
+    return model_of(state, apply, source=lambda path, x: computed(x) if path in paths else x)
+
+
+def _save_weights(model: Any, folder: Path, max_shard_size: int | str, writes: bool) -> None:
+    tensors = _transformers.hub_state_dict(model)
+    # Views of one tensor, such as a layer's experts, stay in one file.
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_id=lambda x: x.term.formula if isinstance(x, Deferred) else None,
+        get_storage_size=lambda x: (x.term.formula.layout if isinstance(x, Deferred) else x).nbytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    if writes:
+        _remove_old_weights(folder, keep=[] if split.is_sharded else [SAFE_WEIGHTS_NAME])
+    for file, names in split.filename_to_tensors.items():
+        # All ranks must gather in the order in which the file is written, which is the widest dtype first.
+        names = sorted(names, key=lambda name: -tensors[name].itemsize)
+        values = in_turn(tensors[name] for name in names)
+        if writes:
+            streams = [files.Stream(n, tensors[n].shape, tensors[n].dtype, _next_flat(values)) for n in names]
+            write_whole(folder / file, streams)
+        else:
+            for _ in values:
+                pass
+    if writes and split.is_sharded:
+        metadata = {"total_parameters": model.num_parameters(), **split.metadata}
+        index = json.dumps(
+            {"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True
+        )
+        with files.naming("write", folder / SAFE_WEIGHTS_INDEX_NAME):
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(index + "\n", encoding="utf-8")
+
+
+def _next_flat(values: Iterator[Tensor]) -> Iterator[Tensor]:
+    return map(torch.flatten, islice(values, 1))
+
+
+def _remove_old_weights(folder: Path, keep: list[str]) -> None:
+    """An old single file would hide new shards, and an old index could name a mix of old and new ones."""
+    with files.naming("write", folder):
+        for path in folder.iterdir():
+            if _WEIGHT_FILES.fullmatch(path.name) and path.name not in keep:
+                path.unlink()
+
+
+def _save_configs(model: Any, folder: Path) -> None:
+    model.config = config = copy.deepcopy(model.config)  # the caller's model has the same object
+    config.dtype, config.architectures = str(model.dtype).removeprefix("torch."), [type(model).__name__]
+    _transformers.save_code(model, os.fspath(folder))
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)

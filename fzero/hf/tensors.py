@@ -1,0 +1,109 @@
+"""A live state as a Hugging Face model of deferred weights, and its tensors one at a time."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fzero import _transformers
+from fzero.comm.calls import collective, on_all_ranks
+from fzero.errors import FzeroError
+from fzero.layout.deferred import Deferred
+from fzero.layout.formulas import Formula
+from fzero.nn.module import Apply
+from fzero.nn.wrappers import unwrapped
+from fzero.state.redistribute import SHARES, WHOLE, redistribute
+from fzero.state.train_state import TrainState, store_of
+
+
+def whole_tensors(state: TrainState, apply: Apply, *, merge: bool = False) -> Iterator[tuple[str, Tensor]]:
+    """Yields the names and tensors that `save_pretrained` would write, one at a time, on `state.device`.
+
+    All ranks must run it to its end, before the next step. Each gets every tensor.
+    """
+    model = model_of(state, apply, merge=merge)
+    tensors = adapter_tensors(model) if has_adapters(model) else _transformers.hub_state_dict(model)
+    for name, values in zip(tensors, in_turn(tensors.values()), strict=True):
+        yield name, values.clone(memory_format=torch.contiguous_format)
+
+
+def model_of(
+    state: TrainState,
+    apply: Apply,
+    *,
+    merge: bool = False,
+    source: Callable[[str, Tensor], Tensor] | None = None,
+) -> Any:
+    """The model around the state's leaves, in its own dtypes. Computing a weight is a collective.
+
+    `source(path, deferred)` may give another tensor for a leaf.
+    """
+    if not isinstance(apply, Apply):
+        raise FzeroError(f"expected the apply of hf.from_pretrained or fz.from_module, not {apply!r}")
+    store, params = store_of(state), {}
+    for name, meta in apply.metas.items():
+        held = store.tensors.get((name, "param"))
+        if held is None or held.shape != meta.shape:
+            raise FzeroError(
+                f"the state has no leaf {name!r} of shape {tuple(meta.shape)}; pass the apply that came with "
+                "its params, and give those to fz.init as they are"
+            )
+        layout = torch.empty(held.shape, dtype=held.dtype, device="meta")
+        tensor = Deferred.of(Formula(layout, partial(_whole, state, name)), store.device).to(meta.dtype)
+        tensor = source(name, tensor) if source else tensor
+        params[name] = nn.Parameter(tensor, meta.requires_grad) if isinstance(meta, nn.Parameter) else tensor
+    model: Any = unwrapped(apply.bind(params))
+    if not isinstance(model, PreTrainedModel | PeftModel):
+        raise FzeroError(f"{type(model).__name__} is no model of transformers or peft; use fz.export for it")
+    return _merged(model) if merge else model
+
+
+def has_adapters(model: nn.Module) -> bool:
+    return isinstance(model, PeftModel) or _transformers.has_own_adapters(model)
+
+
+def adapter_tensors(model: Any, adapter: str | None = None) -> dict[str, Tensor]:
+    """One adapter as peft saves it; by default the active one."""
+    if isinstance(model, PeftModel):
+        tensors = get_peft_model_state_dict(model, adapter_name=adapter or model.active_adapter)
+    else:
+        tensors = {f"base_model.model.{name}": x for name, x in model.get_adapter_state_dict(adapter).items()}
+    return dict(sorted(tensors.items()))
+
+
+def in_turn(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """Computes each. Neighbours that are parts of one leaf, such as experts, gather it once."""
+    known: Mapping[Formula, Tensor] = {}
+    for tensor in tensors:
+        if isinstance(tensor, Deferred):
+            known = {each: known[each] for each in tensor.term.formulas() if each in known}
+            yield tensor.term.evaluate(known)
+        else:
+            yield tensor.detach()
+
+
+def _merged(model: Any) -> Any:
+    if not isinstance(model, PeftModel) or model.active_peft_config.is_prompt_learning:
+        raise FzeroError(
+            f"merge=True needs a PeftModel whose adapter changes weights, and this {type(model).__name__} "
+            "is none; leave it out, or pass the adapter to hf.from_pretrained as peft="
+        )
+    with torch.no_grad():
+        return model.merge_and_unload()
+
+
+@collective("unshard")
+def _whole(state: TrainState, path: str) -> Tensor:
+    store = store_of(state)
+    held = store.tensors[path, "param"]
+    if not store.topology.control.vote(leaf=zlib.crc32(path.encode()))["leaf"].agreed:
+        problem = f"the ranks asked for different whole tensors, this one for {path!r}"
+        raise on_all_ranks(FzeroError(f"{problem}; all must pass the same arguments, and take every tensor"))
+    with store.disk_errors():
+        share = held.share()
+    return redistribute(store.topology, {held: share}, SHARES, WHOLE)[held]

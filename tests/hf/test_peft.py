@@ -1,0 +1,64 @@
+"""Adapters, against peft in one process."""
+
+import copy
+
+import peft
+import pytest
+import torch
+from peft import LoraConfig
+
+import fzero as fz
+from fzero import hf
+from tests.hf import models
+from tests.hf.models import assert_holds, assert_same_folders, model_class, saved, start, train_both
+
+LINEAR = {"r": 2, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
+ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+METHODS = {
+    "lora": LoraConfig(**LINEAR),
+    "modules_to_save": LoraConfig(**LINEAR, modules_to_save=["lm_head"]),
+    "dora": LoraConfig(**LINEAR, use_dora=True),
+    "gaussian": LoraConfig(**LINEAR, init_lora_weights="gaussian"),
+    "pissa": LoraConfig(**LINEAR, init_lora_weights="pissa"),
+    "olora": LoraConfig(**LINEAR, init_lora_weights="olora"),
+    "orthogonal": LoraConfig(**LINEAR, init_lora_weights="orthogonal"),
+    "embedding": LoraConfig(**LINEAR | {"target_modules": ["embed_tokens", "q_proj"]}),
+    "tokens": LoraConfig(**LINEAR, trainable_token_indices=[2, 3]),
+    "experts": LoraConfig(**LINEAR | ON_EXPERTS),
+    "ia3": peft.IA3Config(task_type="CAUSAL_LM"),
+    "loha": peft.LoHaConfig(**LINEAR),
+    "lokr": peft.LoKrConfig(**LINEAR),
+    "vera": peft.VeraConfig(**LINEAR),
+    "prompt": peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    "prefix": peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3, prefix_projection=True),
+}
+
+
+def base_of(method):
+    return "qwen3_moe" if method == "experts" else "llama"
+
+
+def adapted(source, method):
+    base = model_class(base_of(method)).from_pretrained(source)
+    return peft.get_peft_model(base, copy.deepcopy(METHODS[method]))
+
+
+def check_method(method, folder):
+    source = saved(base_of(method), folder / "source")
+    torch.manual_seed(fz.rank())
+    params, apply = hf.from_pretrained(source, peft=copy.deepcopy(METHODS[method]))
+    torch.manual_seed(0)
+    state, model = start(params), adapted(source, method)
+    assert_holds(state, model)
+    state = train_both(state, apply, model)
+    hf.save_pretrained(folder / "ours" / "adapter", state, apply)
+    models.on_first_rank(lambda: model.save_pretrained(folder / "theirs" / "adapter"))
+    if not METHODS[method].is_prompt_learning:
+        hf.save_pretrained(folder / "ours" / "merged", state, apply, merge=True)
+        models.on_first_rank(lambda: model.merge_and_unload().save_pretrained(folder / "theirs" / "merged"))
+    assert_same_folders(folder / "ours", folder / "theirs")
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_method_starts_trains_saves_and_merges_as_in_peft(ranks, method, tmp_path):
+    ranks(2, check_method, method, tmp_path)
