@@ -68,6 +68,8 @@ def results():
 def default(value):
     if value == fzero.zero(1):
         return "zero(1)"
+    if inspect.isfunction(value):
+        return "..."
     return repr(value).replace("'", '"').replace("<factory>", "...")
 
 

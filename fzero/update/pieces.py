@@ -15,7 +15,7 @@ from fzero.storage.pool import allocate
 from fzero.storage.slab import Slab
 from fzero.storage.stream import Access, stream, tile_numel
 
-CPU_BLOCK, DEVICE_BLOCK = 1 << 17, 1 << 23  # elements: one fits the cache, and the other is worth a launch
+CPU_BLOCK, DEVICE_BLOCK = 1 << 18, 1 << 23  # elements: one fits the cache, and the other is worth a launch
 Slabs = dict[str, Slab]  # of one unit: "master", "grad", perhaps "weights", and `slot_name` of each slot
 
 

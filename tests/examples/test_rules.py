@@ -25,7 +25,8 @@ def test_the_diffusion_example_keeps_the_average_that_one_process_does(ranks):
 
 def port():
     example = run("from_optax.py", "--steps", 40)
-    return example.trained, example.loss
+    x = torch.randn(2000, 8, generator=torch.Generator().manual_seed(0))
+    return example.trained, example.loss_fn(example.trained, x) / example.loss_fn(example.params, x)
 
 
 def test_the_port_from_optax_learns_alike_on_one_rank_and_two(ranks):

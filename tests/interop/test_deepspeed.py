@@ -346,7 +346,7 @@ def test_an_argument_that_the_config_overrides_gets_a_note():
         (
             {"optimizer": {"type": "Adam", "params": {"momentum": 0.9}}},
             "optimizer.params.momentum",
-            "only for SGD",
+            "only for SGD and RMSprop",
         ),
         (
             {"zero_optimization": {"stage": 2, "offload_param": {"device": "cpu"}}},

@@ -61,7 +61,7 @@ def compiled(tmp_path_factory):
 def test_aligned_data_moves_16_bytes_at_a_time_without_atomics(compiled, arch):
     # Loads and stores for a thread's eight elements: two for each float32 list, one for each 16-bit list.
     want = {"norm": [(1, 0)], "adam": [(7, 7)], "amsgrad": [(9, 9)], "sgd": [(6, 4)], "scale": [(3, 2)]}
-    want["lamb"] = [(7, 4), (6, 3)]
+    want |= {"lamb": [(7, 4), (6, 3)], "lion": [(4, 4)], "average": [(4, 2)]}
     for call, launches in compiled[1][arch].items():
         wide = [
             block for launch in launches for block in launch["blocks"] if any(".v4." in op for op in block)

@@ -15,6 +15,8 @@ _VIEWS = ("as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "vie
 _POINTERS = ("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.source_Tensor", "is_set_to")
 # These take indices from the host too, and masks, whose number of hits the host has to know.
 _INDEXING = (aten.index, aten.index_put_, aten._index_put_impl_)
+# A number arrives where these want a tensor, and unlike `add` they do not take it back from Python.
+_TENSORS_ONLY = (aten.remainder.Tensor, aten.remainder.Tensor_out)
 _LOW_PRECISION = ("linear", "matmul", "mm", "bmm", "addmm", "scaled_dot_product_attention")
 
 generator = torch.Generator()  # the device's own; each random operator takes a seed from it at launch
@@ -136,6 +138,8 @@ def _traits(operator):
 def _launch(operator, *args, **kwargs):
     """Every operator that has no kernel of its own above."""
     traits = _traits(operator)
+    if operator in _TENSORS_ONLY:
+        args = tuple(map(torch.as_tensor, args))
     if _must_wait(traits, args):
         streams.current_stream().synchronize()
         return _run_now(operator, args, kwargs)
