@@ -71,6 +71,7 @@ __all__ = [
     "elementwise",
     "ema",
     "evaluate",
+    "export",
     "extras",
     "from_deepspeed",
     "from_module",
@@ -105,6 +106,7 @@ __all__ = [
 _LAZY = {
     "aggregate": "fzero.checkpoint",
     "collectives": "fzero.collectives",
+    "export": "fzero.checkpoint.export",
     "extras": "fzero.extras",
     "from_deepspeed": "fzero.interop",
     "from_ort": "fzero.interop",
@@ -116,6 +118,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from fzero import collectives, extras
     from fzero.checkpoint import aggregate, load, save
+    from fzero.checkpoint.export import export
     from fzero.interop import from_deepspeed, from_ort
     from fzero.planner import plan
 else:

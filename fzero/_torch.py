@@ -42,6 +42,11 @@ IDLE_TABLES = frozenset(
 )
 
 
+def without_wrappers(path: str) -> str:
+    """A tensor's name if its modules were neither compiled nor wrapped for recomputation."""
+    return ".".join(step for step in path.split(".") if step not in WRAPPED)
+
+
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The tables of `register_hook` and `register_post_accumulate_grad_hook`. Later hooks enter them too."""
     tables = []

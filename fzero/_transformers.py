@@ -7,12 +7,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, core_model_loading, modeling_utils
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import logging
+
+from fzero.errors import FzeroError
+from fzero.layout.deferred import Deferred
 
 StateDict = dict[str, Tensor]
 _open_files: ContextVar[Callable[[Sequence[str]], StateDict] | None] = ContextVar("open_files", default=None)
@@ -29,7 +34,8 @@ def opening_files(open_files: Callable[[Sequence[str]], StateDict]) -> Iterator[
     def load(model: Any, state_dict: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
         if state_dict is None and files and (opener := _open_files.get()):
             state_dict = opener(files)
-        return original(model, state_dict, files, *args, **kwargs)
+        with _without_progress_bars():
+            return original(model, state_dict, files, *args, **kwargs)
 
     with _patching:
         original, token = vars(PreTrainedModel)["_load_pretrained_model"], _open_files.set(open_files)
@@ -39,6 +45,55 @@ def opening_files(open_files: Callable[[Sequence[str]], StateDict]) -> Iterator[
         finally:
             PreTrainedModel._load_pretrained_model = original  # type: ignore[method-assign]
             _open_files.reset(token)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    """Nothing is read yet, so transformers' bar would mislead."""
+    previous = logging.set_tqdm_hook(lambda _, args, kwargs: logging.EmptyTqdm(*args, **kwargs))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous)
+
+
+class Report(NamedTuple):
+    """Of one load. What the model declares that it does not need is left out."""
+
+    missing: set[str]
+    mismatched: dict[str, tuple[int, ...]]  # with the stored shapes
+    unused: set[str]
+
+
+def load_into(model: Any, stored: StateDict) -> Report:
+    """Converts and ties deferred tensors as `from_pretrained` does. What they lack stays as it is."""
+    rules: Any = get_model_conversion_mapping(model)
+    config = modeling_utils.LoadStateDictConfig(weight_mapping=rules)
+    with _without_progress_bars():
+        info, _ = core_model_loading.convert_and_load_state_dict_in_model(model, stored, config)
+    for name, error in info.conversion_errors.items():
+        raise FzeroError(f"transformers cannot make {name!r} of the tensors in the files: {error}")
+    loaded = [x for x in model.state_dict(keep_vars=True).values() if isinstance(x, Deferred)]
+    used = {formula for x in loaded for formula in x.term.formulas()}
+    info.unexpected_keys = {name for name, x in stored.items() if cast(Deferred, x).term.formula not in used}
+    if not info.mismatched_keys:
+        # A tie that is absent altogether would make transformers call the files corrupted.
+        ties = model.get_expanded_tied_weights_keys(all_submodels=True)
+        present = {source for pair in ties.items() for source in pair[1:] if set(pair) - info.missing_keys}
+        model.all_tied_weights_keys = {target: source for target, source in ties.items() if source in present}
+        model.tie_weights(missing_keys=info.missing_keys, recompute_mapping=False)
+    model._adjust_missing_and_unexpected_keys(info)
+    mismatched = {name: tuple(shape) for name, shape, _ in info.mismatched_keys}
+    return Report(set(info.missing_keys), mismatched, set(info.unexpected_keys))
+
+
+def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
+    """The weights that stay in fp32 when the model is loaded in `dtype`."""
+    if not (plan := model._get_dtype_plan(dtype)):
+        return []
+    pattern = core_model_loading.build_glob_alternation(list(plan))[0]
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return [name for name, x in tensors if pattern.search(name) and x.is_floating_point()]
 
 
 def map_pickled(file: str) -> StateDict:

@@ -1,6 +1,5 @@
 """Makes the first state: checks that the ranks agree, lays out the memory, and fills it."""
 
-import os
 import zlib
 from typing import Any
 
@@ -10,13 +9,16 @@ from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 from fzero.comm.job import choose_device
 from fzero.errors import FzeroError, check_count
+from fzero.layout.deferred import is_streamed
 from fzero.layout.tree import Tree, describe
 from fzero.lowering.plan import Plan
+from fzero.nn.adapters import start_adapters
+from fzero.nn.pretrained import find_weights
 from fzero.state.sources import Initializer, Sources
 from fzero.state.store import History, Store
 from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState
-from fzero.state.weights import Weights
+from fzero.state.weights import Source
 from fzero.storage.device import widest_dtype
 from fzero.transforms.recipe import Recipe, Transform, recipe_of
 from fzero.update.user_rules import initialize_rules
@@ -30,7 +32,7 @@ def init(
     seed: int = 0,
     device: torch.device | str | None = None,
     donate: bool = False,
-    weights: str | os.PathLike[str] | None = None,
+    weights: Source | None = None,
     strict: bool = True,
     initializer: Initializer | None = None,
 ) -> TrainState:
@@ -43,7 +45,8 @@ def init(
         seed: of dropout in steps, and of initialisers.
         device: by default this rank's GPU, if there is one.
         donate: frees each input tensor once it is copied. A module's parameters become empty.
-        weights: a safetensors file, index or directory. Each rank reads only its share.
+        weights: a safetensors file, index or directory, or a list of them, such as a base and an adapter.
+            Each rank reads only its share. A model of transformers gets what `from_pretrained` would give it.
         strict: whether `weights` must hold every leaf. If not, the others keep or make their values.
         initializer: `initializer(path, tensor)` fills a meta leaf's stand-in, in place. By default a
             module's own `reset_parameters` and `_init_weights` do.
@@ -57,20 +60,26 @@ def init(
     with control.together():
         recipe, (tree, tensors) = recipe_of(tx), describe(params)
         seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
-    _compare(control, _facts(recipe, tree, chosen, weights is not None))
+        found = None
+        if weights is not None:
+            tree, tensors, found = find_weights(weights, params, tree, tensors, seed)
+    streamed = {f"the source of {path!r}": "a file" for path, x in tensors.items() if is_streamed(x)}
+    _compare(control, _facts(recipe, tree, chosen, weights is not None) | streamed)
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
     with control.together():
         plan = Plan(
             recipe, tree.in_order(paths), control.rank, control.size, chosen.type, widest_dtype(chosen)
         )
-        sources = Sources(tensors, metas, seed, None if weights is None else Weights(weights), initializer)
-        sources.check(plan.tree.leaves, strict)
+        sources = Sources(tensors, metas, seed, found, initializer)
+        if chosen.type != "meta":
+            start_adapters(plan.tree.leaves, sources)
+        sources.check(plan, strict)
     topology = Topology(plan, control, chosen)
     with control.together():
         store = Store(topology, History(seed))
     with torch.no_grad():
         if chosen.type != "meta":  # a dry run has no values
-            for unit in plan.units:
+            for unit in sources.units(plan):
                 given = sources.broadcast(store, unit)
                 with control.together():
                     sources.fill(store, unit, given)

@@ -9,22 +9,41 @@ from typing import IO
 
 import torch
 
+from fzero._torch import without_wrappers
 from fzero.checkpoint import archives, files, manifest
 from fzero.checkpoint.contents import Checkpoint, Stored
+from fzero.checkpoint.formats import PathLike, as_path, open_checkpoint
 from fzero.errors import FzeroError
 
 
-def export(checkpoint: Checkpoint, out: Path, dtype: torch.dtype | None = None) -> Path:
-    """Writes the state dict to `out`, or to `out/model.safetensors`. The file appears whole or not at all."""
+def export(
+    dir: PathLike | Checkpoint,
+    out: PathLike,
+    dtype: torch.dtype | None = None,
+    *,
+    tag: str | int | None = None,
+    ties_once: bool = False,
+) -> Path:
+    """Streams a checkpoint's weights to `out`, or to `out/model.safetensors`, and returns that path.
+
+    It runs in one process, and reads fzero's, DeepSpeed's and ORTTrainer's checkpoints. Weights are in fp32
+    or `dtype`, and their names lack the wrappers of `torch.compile` and of activation checkpointing. A tied
+    weight is written under each of its names, as a strict `load_state_dict` wants, unless `ties_once`.
+
+    >>> _ = fz.save("run", fz.init(fz.adam(0.1), {"w": torch.ones(2)}))
+    >>> fz.export("run", "out", torch.bfloat16).name
+    'model.safetensors'
+    """
+    checkpoint = dir if isinstance(dir, Checkpoint) else open_checkpoint(as_path("export", dir), tag)
+    out = as_path("export", out)
     target = out if out.suffix == ".safetensors" else out / "model.safetensors"
     if manifest.is_own_name(target.name) and manifest.is_ours(target.parent):
         raise FzeroError(f"{target} is a name that a checkpoint itself uses; export to another path")
     archives.check(checkpoint.archives)
-    # A tied weight is written under each name: safetensors has no links, and a strict load wants them all.
     streams = [
         files.Stream(name, leaf.shape, leaf.dtype_as(dtype), _cast(leaf, leaf.dtype_as(dtype)))
         for leaf in checkpoint.leaves()
-        for name in (leaf.path, *leaf.aliases)
+        for name in dict.fromkeys(map(without_wrappers, (leaf.path, *(() if ties_once else leaf.aliases))))
     ]
     write_whole(target, streams)
     return target

@@ -19,11 +19,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--dtype", choices=_BY_NAME, help="of the weights (default: fp32); buffers keep theirs"
     )
     parser.add_argument("--tag", help="which checkpoint in the directory (default: the newest)")
+    parser.add_argument(
+        "--ties-once", action="store_true", help="write a tied weight under its first name only"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     checkpoint = open_checkpoint(as_path("dir", args.dir), args.tag)
-    target = export(checkpoint, as_path("out", args.out), _BY_NAME.get(args.dtype))
+    target = export(checkpoint, as_path("out", args.out), _BY_NAME.get(args.dtype), ties_once=args.ties_once)
     print(f"Wrote the weights of step {checkpoint.step} to {target} ({target.stat().st_size:,} bytes).")
     if absent := sum(tensor.sample is not None for tensor in checkpoint.tensors):
         print(

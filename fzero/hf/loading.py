@@ -18,7 +18,7 @@ from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula, dense_meta
 from fzero.nn.adapting import Adapting
 from fzero.nn.module import Apply, from_module
-from fzero.state.weights import Weights
+from fzero.state.weights import Weights, are_codes
 
 PathLike = str | os.PathLike[str]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
@@ -101,9 +101,12 @@ def _open(files: Sequence[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for file in files:
         if os.fspath(file).endswith(".safetensors"):
-            tensors |= Weights(file).deferred()
+            stored = Weights(file)
+            tensors |= stored.tensors | stored.adapter
         else:
             for name, mapped in _transformers.map_pickled(file).items():
-                formula = Formula(dense_meta(mapped), partial(torch.detach, mapped), stored=name)
-                tensors[name] = Deferred.of(formula)
+                codes = name if are_codes(mapped.dtype, scaled=True) else None
+                tensors[name] = Deferred.of(
+                    Formula(dense_meta(mapped), partial(torch.detach, mapped), codes=codes)
+                )
     return tensors

@@ -67,9 +67,8 @@ def _with_real_adapters(model: Any, state: TrainState, apply: Apply) -> Any:
     saved = [x for name in model.peft_config for x in adapter_tensors(model, name).values()]
     needed = {formula for x in saved if isinstance(x, Deferred) for formula in x.term.formulas()}
     # A prompt's encoder runs when it is saved, so whatever is trained counts too.
-    paths = {
-        path for path, x in leaves.items() if x.term.formula in needed or apply.metas[path].requires_grad
-    }
+    paths = {path for path, x in leaves.items() if x.term.formula in needed}
+    paths |= {path for path, meta in apply.metas.items() if meta.requires_grad}
     return model_of(state, apply, source=lambda path, x: computed(x) if path in paths else x)
 
 

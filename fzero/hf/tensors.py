@@ -16,7 +16,7 @@ from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula
 from fzero.nn.module import Apply
-from fzero.nn.wrappers import unwrapped
+from fzero.nn.wrappers import named_tensors, unwrapped
 from fzero.state.redistribute import SHARES, WHOLE, redistribute
 from fzero.state.train_state import TrainState, store_of
 
@@ -46,15 +46,20 @@ def model_of(
     if not isinstance(apply, Apply):
         raise FzeroError(f"expected the apply of hf.from_pretrained or fz.from_module, not {apply!r}")
     store, params = store_of(state), {}
-    for name, meta in apply.metas.items():
+    untied = {path: named_tensors(apply.meta_copy())[path] for path in apply.untied.values()}
+    for name, meta in (apply.metas | untied).items():
         held = store.tensors.get((name, "param"))
+        if held is None and name in untied:
+            continue
         if held is None or held.shape != meta.shape:
             raise FzeroError(
                 f"the state has no leaf {name!r} of shape {tuple(meta.shape)}; pass the apply that came with "
                 "its params, and give those to fz.init as they are"
             )
         layout = torch.empty(held.shape, dtype=held.dtype, device="meta")
-        tensor = Deferred.of(Formula(layout, partial(_whole, state, name)), store.device).to(meta.dtype)
+        tensor: Tensor = Deferred.of(Formula(layout, partial(_whole, state, name)), store.device)
+        if meta.dtype not in apply.kept_in_fp32.get(name, ()):
+            tensor = tensor.to(meta.dtype)
         tensor = source(name, tensor) if source else tensor
         params[name] = nn.Parameter(tensor, meta.requires_grad) if isinstance(meta, nn.Parameter) else tensor
     model: Any = unwrapped(apply.bind(params))

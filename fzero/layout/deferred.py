@@ -168,7 +168,7 @@ def _deferrable(call: _Call, tensors: list[Tensor]) -> Tensor | None:
     """The result on the meta device, if the operation makes a weight and gives the same one each time."""
     if not (call.name in _MOVES | _PRODUCTS or torch.Tag.pointwise in call.func.tags):
         return None
-    if torch.Tag.nondeterministic_seeded in call.func.tags:
+    if {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output} & set(call.func.tags):
         return None
     if call.name == "index" and any(x.dtype == torch.bool for x in tensors[1:]):
         return None
@@ -194,7 +194,7 @@ def _record(call: _Call, tensors: list[Tensor], meta: Tensor) -> Formula:
     terms = _terms(tensors)
     formula = Formula(torch.empty_like(meta), call, terms)
     if call.name in _MOVES:
-        formula = replace(formula, stored=terms[0].formula.stored)
+        formula = replace(formula, codes=next(filter(None, (term.formula.codes for term in terms)), None))
     if call.name in _COPIES and meta.is_contiguous() and (read := terms[0].reader()):
         formula = replace(formula, read=lambda start, stop: read(start, stop).to(meta.dtype))
     return formula

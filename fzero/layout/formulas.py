@@ -19,7 +19,7 @@ class Formula:
     inputs: tuple["Term", ...] = ()
     read: Reader | None = None  # set if a part costs less than the whole
     local: bool = False  # it holds values of this process, so another rank's formula may give others
-    stored: str | None = None  # the name in a file of which this is only a rearrangement or a cast
+    codes: str | None = None  # the quantised tensor in a file of which this is a mere cast or rearrangement
 
 
 class Term(NamedTuple):

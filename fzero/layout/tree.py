@@ -87,6 +87,8 @@ class Origin:
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
     embedding: bool = False
     fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
+    fp32_under: tuple[torch.dtype, ...] = ()  # the 16-bit dtypes in which transformers keeps it in fp32
+    apply: Any = None  # its module's `Apply`, if that has a model of transformers or adapters of peft
     initialize: Callable[[Tensor], Tensor] | None = None
     overlaps: tuple[str, ...] = ()  # the names of other tensors that share its memory
     meta_writes: int = 0  # how often construction wrote to it, if it is on the meta device

@@ -1,6 +1,6 @@
 """Casts the inputs of a 16-bit module, and of those of its layers that would meet another dtype."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -25,7 +25,11 @@ _MOST_OPERANDS = 3
 class LayerCasts:
     """Which of a skeleton's modules need a cast. Without `cast_inputs`, fp32 inputs reach its layers."""
 
-    def __init__(self, modules: Sequence[nn.Module], cast_inputs: bool) -> None:
+    def __init__(
+        self, modules: Sequence[nn.Module], cast_inputs: bool, kept: Mapping[int, tuple[torch.dtype, ...]]
+    ) -> None:
+        """`kept` has the weights, by id, that their model expects in fp32 when it runs in these dtypes."""
+        self._kept = kept
         innermost = (m for m in modules if next(m.children(), None) is None)
         self._layers = [m for m in innermost if own_parameters(m) and not is_mixed(m)]
         self._strict = [m for m in modules if type(m).forward in _STRICT_FORWARDS]
@@ -39,8 +43,11 @@ class LayerCasts:
     def install(self, copies: dict[int, Any], dtype: torch.dtype) -> None:
         """Adds the casts to one copy of the skeleton, whose weights are mostly of `dtype`."""
         # A layer that keeps fp32 weights in a 16-bit model computes in fp32.
-        for layer in (copies[id(each)] for each in self._layers):
+        for each in self._layers:
+            layer = copies[id(each)]
             if all(w is None or w.dtype == torch.float32 for w in own_parameters(layer).values()):
+                if any(dtype in self._kept.get(id(w), ()) for w in own_parameters(each).values()):
+                    continue  # the model does its own casts, and may need the wider range afterwards
                 layer.register_forward_pre_hook(_widen)
                 layer.register_forward_hook(partial(_narrow, dtype))
         if self._dtypes - {dtype}:

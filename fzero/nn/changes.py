@@ -41,7 +41,8 @@ _snapshots: weakref.WeakKeyDictionary[nn.Module, _Snapshot] = weakref.WeakKeyDic
 class Watch:
     """Compares the caller's module, for as long as that lives, with what it was."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, ignored: tuple[str, ...] = ()) -> None:
+        self._ignored = ignored  # the attributes that `apply` follows
         self._modules = [(path, weakref.ref(each)) for path, each in module.named_modules()]
         self._root, self._next, self._credit = weakref.ref(module), 0, max(_ALLOWANCE, len(self._modules))
         self._pinned = {path for path, each in module.named_modules() if module.training > each.training}
@@ -75,7 +76,8 @@ class Watch:
         if fingerprint != old.fingerprint:
             _snapshots[module] = new = _Snapshot(fingerprint, _settings(module))
             for name in old.settings | new.settings:
-                yield from _difference(module, name, old.settings, new.settings)
+                if name not in self._ignored:
+                    yield from _difference(module, name, old.settings, new.settings)
 
 
 def _fingerprint(module: nn.Module) -> list[object]:

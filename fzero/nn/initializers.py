@@ -30,7 +30,7 @@ def _reset(path: list[Any]) -> None:
     for depth in reversed(range(len(path))):
         if model := next((each for each in path[depth::-1] if hasattr(each, "_init_weights")), None):
             model._init_weights(path[depth])
-    # peft adds its adapters later, and they must start as no change at all.
+    # For layers of peft that no config describes: an adapter must start as no change at all.
     for layer in path:
         if hasattr(layer, "reset_lora_parameters"):
             for adapter in layer.r:

@@ -21,8 +21,10 @@ from fzero.nn.casts import LayerCasts, cast, is_mixed
 from fzero.nn.changes import Watch
 from fzero.nn.constructors import may_initialize
 from fzero.nn.initializers import initialize
+from fzero.nn.libraries import has_adapters, is_pretrained, kept_in_fp32
 from fzero.nn.skeleton import Skeleton, is_compiled
 from fzero.nn.unsupported import NewState, check_module
+from fzero.nn.wrappers import put
 from fzero.params.context import current_context
 from fzero.params.lazy import Lazy, materialized
 from fzero.params.traits import copy_traits
@@ -71,6 +73,7 @@ def from_module(
     apply, shared = Apply(module, tensors, training, materialize, cast_inputs), overlaps(tensors)
     scratch = cache(lambda: apply._skeleton.copy(list(apply.metas.values()))[0])
     params: dict[str, Any] = {}
+    of_libraries = has_adapters(module) or any(map(is_pretrained, module.modules()))
     for tensor, (name, *aliases) in names.items():
         *steps, attribute = name.split(".")
         path = list(accumulate(steps, nn.Module.get_submodule, initial=module))
@@ -83,6 +86,8 @@ def from_module(
             tuple(aliases),
             embedding=isinstance(layer, nn.Embedding | nn.EmbeddingBag),
             fp32=is_mixed(layer),
+            fp32_under=apply.kept_in_fp32.get(name, ()),
+            apply=apply if of_libraries else None,
             initialize=partial(initialize, scratch, name),
             overlaps=tuple(shared.get(name, ())),
             meta_writes=writes,
@@ -123,8 +128,19 @@ class Apply:
             if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
                 raise no_match("from_module(materialize=...)", pattern, list(modules))
             self._blocks += [each for each in matched if each not in self._blocks]
-        self._cast_inputs, self._casts = cast_inputs, LayerCasts(self._modules, cast_inputs)
-        self._watch = Watch(module)
+        self.kept_in_fp32 = kept_in_fp32(bare)
+        kept = {
+            id(self.metas[name]): dtypes for name, dtypes in self.kept_in_fp32.items() if name in self.metas
+        }
+        self._cast_inputs, self._casts = cast_inputs, LayerCasts(self._modules, cast_inputs, kept)
+        # Names that are tied in the module, but that `init` found apart in its files, with their leaves.
+        self.untied: dict[str, str] = {}
+        self._switches = None
+        if has_adapters(module):
+            from fzero.nn.switches import Switches
+
+            self._switches = Switches(module, bare)
+        self._watch = Watch(module, ignored=self._switches.names if self._switches else ())
         self._with_buffers = [each for each in self._modules if own_buffers(each)]
         # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
         trial = [weakref.ref(each) for each in self._skeleton.copy(metas)[0].modules()]
@@ -138,24 +154,33 @@ class Apply:
 
     def bind(self, params: Mapping[str, Any], *, training: bool | None = None) -> nn.Module:
         """A module that holds these tensors, for methods other than the forward, such as `.generate()`."""
-        self._check_changes()
+        moved = self._check_changes()
         tensors = self._tensors(params)
-        return self._bind(tensors, _bindings(tensors), training)
+        return self._bind(tensors, _bindings(tensors), training, moved)
+
+    def meta_copy(self, at_least: torch.dtype | None = None) -> nn.Module:
+        """The module as `from_module` took it, on the meta device, for the caller to change."""
+        return self._skeleton.copy([_meta(each, at_least) for each in self.metas.values()])[0]
 
     @_torch.untraced
-    def _check_changes(self) -> None:
-        self._watch.check()
+    def _check_changes(self) -> tuple[Any, ...]:
+        """Returns the switches of adapters that the caller has moved. Those also change other settings."""
+        moved = self._switches.moved() if self._switches else ()
+        if not moved:
+            self._watch.check()
+        return moved
 
     @_torch.untraced  # or a compiled loss would be compiled again for each step's new tensors
     def _binding(self, params: Mapping[str, Any]) -> tuple[nn.Module, torch.dtype | None]:
         """The bound module and the dtype of its inputs. A call binds once."""
-        self._watch.check()
+        moved = self._check_changes()
         tensors = self._tensors(params)
         if (bindings := _bindings(tensors)) is None:
-            return self._bind(tensors, None, None), None
-        ids, bound = tuple(map(id, tensors)), bindings.modules.get(self)
+            return self._bind(tensors, None, None, moved), None
+        key = (self, repr([(id(x.module), x.name, x.value) for x in moved])) if moved else self
+        ids, bound = tuple(map(id, tensors)), bindings.modules.get(key)
         if bound is None or bound.tensor_ids != ids:
-            bindings.modules[self] = bound = Bound(self._bind(tensors, bindings, None), ids)
+            bindings.modules[key] = bound = Bound(self._bind(tensors, bindings, None, moved), ids)
         return bound.module, bindings.input_dtype
 
     def _tensors(self, params: Mapping[str, Any]) -> list[Tensor]:
@@ -169,10 +194,20 @@ class Apply:
             raise FzeroError(
                 f"params lacks {error.args[0]!r}; pass the dict that belongs to this module"
             ) from None
+        values += [params.get(leaf) for leaf in self.untied.values()]
         return [value.value if type(value) in (Frozen, Buffer) else value for value in values]
 
-    def _bind(self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None) -> nn.Module:
-        bound, copies = self._skeleton.copy(tensors)
+    def _bind(
+        self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None, moved: tuple[Any, ...]
+    ) -> nn.Module:
+        bound, copies = self._skeleton.copy(tensors[: len(self.metas)])
+        for name, tensor in zip(self.untied, tensors[len(self.metas) :], strict=True):
+            if tensor is not None:  # the params may be those from before `init`, with the tie
+                put(bound, name, tensor)
+        for switch in moved:
+            object.__setattr__(copies[id(switch.module)], switch.name, switch.value)
+        if self._switches and bindings:
+            self._switches.protect(copies, self._modules)
         forced = self._training if training is None else training
         mode = bindings.training if bindings and forced is None else forced
         if mode is not None:
@@ -203,8 +238,9 @@ def _do_nothing() -> None:
     pass
 
 
-def _meta(tensor: Tensor) -> Tensor:
-    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _meta(tensor: Tensor, at_least: torch.dtype | None = None) -> Tensor:
+    widens = at_least is not None and tensor.is_floating_point() and tensor.itemsize < at_least.itemsize
+    meta = torch.empty(tensor.shape, dtype=at_least if widens else tensor.dtype, device="meta")
     return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
 
 

@@ -2,9 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,13 @@ from torch import Tensor
 from fzero._torch import times_written
 from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred, computed, is_streamed
+from fzero.layout.formulas import Formula
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
+from fzero.lowering.plan import Plan
+from fzero.state.found import Found
 from fzero.state.store import Store
 from fzero.state.traits import check_traits
-from fzero.state.weights import Weights
 from fzero.storage.device import HOST, seeded
 from fzero.storage.slab import CHUNK
 
@@ -27,31 +29,56 @@ Initializer = Callable[[str, Tensor], object]
 class Sources:
     """Fills a new store one unit at a time, so that the whole model need never exist on a rank."""
 
-    tensors: dict[str, Tensor]  # what the caller passed
-    metas: set[str]  # the paths that rank 0 has on the meta device
+    tensors: dict[str, Tensor]  # what the caller passed, until another source takes its place
+    metas: set[str]  # the paths that rank 0 has on the meta device, and that have no other source yet
     seed: int
-    weights: Weights | None
+    found: Found | None
     initializer: Initializer | None
-    stored: dict[str, str] = field(default_factory=dict)  # the names in `weights`, by path
     _replaced: list[str] = field(default_factory=list)  # leaves that did not get their constructor's values
 
-    def check(self, leaves: tuple[Leaf, ...], strict: bool) -> None:
-        """Finds the leaves in `weights`, and makes sure that each of the others has a source too."""
+    def __post_init__(self) -> None:
+        stored = self.found.tensors if self.found else {}
+        self.tensors, self.metas = self.tensors | stored, self.metas - stored.keys()
+
+    def assign(self, leaf: Leaf, tensor: Tensor, *, unless_initialized: bool = False) -> None:
+        """Gives a leaf another source. The caller's `initializer` may go before it."""
+        if unless_initialized and self.initializer:
+            tensor = self._make(leaf, lambda _: computed(tensor))
+        self.tensors[leaf.path] = tensor.detach()
+        self.metas.discard(leaf.path)
+
+    def deferred(self, leaf: Leaf) -> Deferred:
+        """The values that a leaf would get. Writes to the result change nothing here."""
+        tensor, layout = self.tensors[leaf.path], torch.empty(leaf.shape, dtype=leaf.dtype, device="meta")
+        if leaf.path in self.metas:
+            formula = Formula(layout, lambda: self._make(leaf, leaf.origin.initialize).to(leaf.dtype))
+        elif isinstance(tensor, Deferred):
+            return cast(Deferred, tensor.detach().to(HOST, leaf.dtype, copy=True))
+        else:
+            formula = Formula(layout, lambda: tensor.detach().to(HOST, leaf.dtype), local=True)
+        return Deferred.of(formula)
+
+    def check(self, plan: Plan, strict: bool) -> None:
+        """Makes sure that each leaf has a source."""
+        leaves = plan.tree.leaves
         check_traits(leaves, self.tensors)
-        if self.weights:
-            self.stored = self.weights.match(leaves)
-            missing = [leaf.path for leaf in leaves if leaf.persistent and leaf.path not in self.stored]
-            if missing and (strict or not self.stored):
-                raise FzeroError(
-                    f"{self.weights.source} lacks {len(missing)} of the leaves, such as {missing[:3]}; check "
-                    "that the model fits the file, or pass strict=False if only some are new"
-                )
+        if self.found:
+            self.found.check(leaves, strict, reports=plan.rank == 0)
         for leaf in leaves:
-            can_make = self.initializer or leaf.origin.initialize
-            if leaf.path in self.metas and leaf.path not in self.stored and not can_make:
+            if leaf.path in self.metas and not (self.initializer or leaf.origin.initialize):
                 raise FzeroError(
                     f"{leaf.path!r} is on the meta device and has no values; pass weights= or initializer="
                 )
+
+    def units(self, plan: Plan) -> Iterable[Unit]:
+        """The plan's units. If they come from files, rank 0 shows a progress bar on its terminal."""
+        if plan.rank or not any(isinstance(tensor, Deferred) for tensor in self.tensors.values()):
+            return plan.units
+        from rich.console import Console
+        from rich.progress import track
+
+        console = Console(stderr=True)
+        return track(plan.units, "Loading weights", console=console) if console.is_terminal else plan.units
 
     def broadcast(self, store: Store, unit: Unit) -> dict[str, Tensor]:
         """Rank 0's flat values for the unit's leaves that have no other source. All ranks call it."""
@@ -67,7 +94,7 @@ class Sources:
         return {s.leaf.path: s.view(flat) for s in given}
 
     def _is_given(self, path: str) -> bool:
-        return not (path in self.stored or path in self.metas or is_streamed(self.tensors[path]))
+        return not (path in self.metas or is_streamed(self.tensors[path]))
 
     def fill(self, store: Store, unit: Unit, given: dict[str, Tensor]) -> None:
         """Writes this rank's part of the unit, a chunk at a time."""
@@ -87,8 +114,6 @@ class Sources:
             )
 
     def _reader(self, leaf: Leaf, given: dict[str, Tensor]) -> Callable[[int, int], Tensor]:
-        if self.weights and leaf.path in self.stored:
-            return partial(self.weights.read, self.stored[leaf.path])
         tensor = (
             self._make(leaf) if leaf.path in self.metas else given.get(leaf.path, self.tensors[leaf.path])
         )
@@ -97,7 +122,7 @@ class Sources:
         flat = computed(tensor).reshape(-1)
         return lambda start, stop: flat[start:stop]
 
-    def _make(self, leaf: Leaf) -> Tensor:
+    def _make(self, leaf: Leaf, default: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         # The tensor starts as a value that no initialiser gives, so that what it leaves out shows.
         floats = leaf.dtype.is_floating_point or leaf.dtype.is_complex
         blank = math.nan if floats else None if leaf.dtype == torch.bool else torch.iinfo(leaf.dtype).max
@@ -107,7 +132,10 @@ class Sources:
             with seeded(HOST, (self.seed, leaf.path)), HOST:
                 made = self.initializer(leaf.path, tensor) if self.initializer else None
                 tensor = made if isinstance(made, Tensor) else tensor
-                if leaf.origin.initialize and tensor is blanked and _is_blank(tensor, blank):
+                unfilled = tensor is blanked and _is_blank(tensor, blank)
+                if unfilled and default:
+                    tensor = default(tensor)
+                elif unfilled and leaf.origin.initialize:
                     tensor = self._initialize(leaf, leaf.origin.initialize, tensor)
         except Exception as error:
             error.add_note(f"fzero: this was in making {leaf.path!r}; other leaves were on the meta device")

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fzero._torch import has_own_operators
 from fzero.errors import FzeroError
+from fzero.layout.deferred import Deferred
 from fzero.layout.tree import Leaf
 
 VIEW_ATTRIBUTES = (
@@ -23,6 +24,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def check_traits(leaves: Sequence[Leaf], tensors: Mapping[str, Tensor]) -> None:
     for leaf in leaves:
         _check_carried(leaf)
+        _check_codes(leaf, tensors[leaf.path])
     _check_shared_memory(leaves)
     if reordered := [path for path, tensor in tensors.items() if _is_channels_last(tensor)]:
         _warn(
@@ -40,6 +42,16 @@ def _check_carried(leaf: Leaf) -> None:
             )
         if taken := [name for name in VIEW_ATTRIBUTES if name in carried.attributes]:
             _warn(f"the loss does not see the attribute {taken[0]!r} of {leaf.path!r}; give it another name")
+
+
+def _check_codes(leaf: Leaf, tensor: Tensor) -> None:
+    codes = tensor.term.formula.codes if isinstance(tensor, Deferred) else None
+    if codes and leaf.kind != "buffer" and leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
+        raise FzeroError(
+            f"{leaf.path!r} is {leaf.dtype}, but {codes!r} in the files holds quantised codes, which mean "
+            "nothing without their scales; use hf.from_pretrained with the model's quantization_config, or "
+            "weights that are not quantised"
+        )
 
 
 def _check_shared_memory(leaves: Sequence[Leaf]) -> None:

@@ -14,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from fzero._torch import without_wrappers
 from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula
@@ -21,6 +22,8 @@ from fzero.layout.tree import Leaf
 
 # The single file comes first, as in transformers: an export may have left an old index.
 _PATTERNS = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors")
+_ADAPTER = "adapter_model.safetensors"
+Source = str | os.PathLike[str] | list[str | os.PathLike[str]] | tuple[str | os.PathLike[str], ...]
 
 
 class _Entry(NamedTuple):
@@ -30,18 +33,48 @@ class _Entry(NamedTuple):
 
 
 class Weights:
-    """`source` is a safetensors file, an index of several, or a directory that holds either."""
+    """`source` is a safetensors file, an index of several, a directory that holds either, or a list of those.
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.source = Path(source).expanduser()
+    `tensors` are deferred: none is read until it is needed. A later file's replace an earlier one's. Those of
+    a file that peft saved are apart, in `adapter`.
+    """
+
+    def __init__(self, source: Source) -> None:
+        sources = [Path(x).expanduser() for x in (source if isinstance(source, list | tuple) else [source])]
+        self.source = " with ".join(map(str, sources))
         self._found: dict[str, _Entry] = {}
-        for file in _files(self.source):
+        self.tensors: dict[str, Tensor] = {}
+        self.adapter: dict[str, Tensor] = {}
+        for file in (file for each in sources for file in _files(each)):
             try:
                 with safe_open(file, "pt") as opened:
                     names = opened.keys()
-                    self._found |= {name: _entry(file, opened, name) for name in names}
+                    entries = {name: _entry(file, opened, name) for name in names}
             except (OSError, SafetensorError) as error:
                 raise FzeroError(f"cannot read the weights in {file}: {error}") from error
+            if file.name == _ADAPTER:
+                self.adapter |= _deferred(entries)
+            else:
+                self._found |= entries
+                self.tensors |= _deferred(entries)
+
+    def file_of(self, name: str) -> Path:
+        return self._found[name].file
+
+    def read(self, name: str, start: int, stop: int) -> Tensor:
+        return _read(self._found[name], name, start, stop)
+
+    def other_names(self, leaf: Leaf, name: str) -> list[str]:
+        """The further names under which the files hold a tied leaf, if they hold it as `name`."""
+        others = []
+        for ours, tail in (cut for path in _spellings(leaf) for cut in _cuts(path)):
+            if name == tail or name.endswith(f".{tail}"):
+                others += [name.removesuffix(tail) + x.removeprefix(f"{ours}.") for x in _spellings(leaf)]
+        return [
+            x
+            for x in dict.fromkeys(others)
+            if x != name and x in self._found and self.tensors[x].shape == leaf.shape
+        ]
 
     def match(self, leaves: Sequence[Leaf]) -> dict[str, str]:
         """The name in the files of each leaf that they hold.
@@ -69,37 +102,39 @@ class Weights:
                     "choose one by nesting the params under that name"
                 )
             names = first | names
-        shapes = {leaf.path: leaf.shape for leaf in leaves}
-        for path, name in names.items():
-            file, shape, _ = self._found[name]
-            if shape != shapes[path]:
-                raise FzeroError(f"{path!r} has shape {shapes[path]}, but {name!r} in {file} has {shape}")
         return names
 
-    def deferred(self) -> dict[str, Tensor]:
-        """All tensors of the files, by name. None is read until it is needed."""
-        tensors: dict[str, Tensor] = {}
-        for name, entry in self._found.items():
-            layout = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-            read = partial(self.read, name)
-            formula = Formula(layout, partial(self._whole, name), read=read, stored=name)
-            tensors[name] = Deferred.of(formula)
-        return tensors
 
-    def _whole(self, name: str) -> Tensor:
-        with safe_open(self._found[name].file, "pt") as opened:
-            return opened.get_tensor(name)
+def _deferred(entries: dict[str, _Entry]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    scaled = any("scale" in name for name in entries)
+    for name, entry in entries.items():
+        layout = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
+        codes = name if are_codes(entry.dtype, scaled) else None
+        formula = Formula(layout, partial(_whole, entry, name), read=partial(_read, entry, name), codes=codes)
+        tensors[name] = Deferred.of(formula)
+    return tensors
 
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
-        file, shape, _ = self._found[name]
-        with safe_open(file, "pt") as opened:
-            if not shape:
-                return opened.get_tensor(name).reshape(1)
-            row = math.prod(shape[1:])
-            first = start // row
-            rows = opened.get_slice(name)[first : -(-stop // row)]
-        return rows.reshape(-1)[start - first * row : stop - first * row]
+
+def are_codes(dtype: torch.dtype, scaled: bool) -> bool:
+    """8-bit floats are plain weights in a file that has no scales."""
+    return dtype in (torch.int8, torch.uint8) or (dtype.is_floating_point and dtype.itemsize == 1 and scaled)
+
+
+def _whole(entry: _Entry, name: str) -> Tensor:
+    with safe_open(entry.file, "pt") as opened:
+        return opened.get_tensor(name)
+
+
+def _read(entry: _Entry, name: str, start: int, stop: int) -> Tensor:
+    """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
+    if not entry.shape:
+        return _whole(entry, name).reshape(1)
+    row = math.prod(entry.shape[1:])
+    first = start // row
+    with safe_open(entry.file, "pt") as opened:
+        rows = opened.get_slice(name)[first : -(-stop // row)]
+    return rows.reshape(-1)[start - first * row : stop - first * row]
 
 
 def _entry(file: Path, opened: Any, name: str) -> _Entry:
@@ -110,6 +145,15 @@ def _entry(file: Path, opened: Any, name: str) -> _Entry:
 
 
 def _files(source: Path) -> list[Path]:
+    files = _model_files(source)
+    return (
+        [*files, source / _ADAPTER]
+        if (source / _ADAPTER).is_file() and source / _ADAPTER not in files
+        else files
+    )
+
+
+def _model_files(source: Path) -> list[Path]:
     matches = (sorted(source.glob(pattern)) for pattern in _PATTERNS)
     files = next(filter(None, matches), []) if source.is_dir() else [source]
     if not files:
@@ -127,7 +171,8 @@ def _spellings(leaf: Leaf) -> Iterator[str]:
     for path in (leaf.path, *leaf.aliases):
         yield path
         # The wrappers of peft and torch.compile add a name, and early BERT files say gamma and beta.
-        yield (path := re.sub(r"\b(base_layer|_orig_mod)\.", "", path))
+        yield (path := without_wrappers(path))
+        yield (path := re.sub(r"\b(base_layer|original_module)\.", "", path))
         yield path.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
 
