@@ -80,6 +80,7 @@ __all__ = [
     "elementwise",
     "ema",
     "evaluate",
+    "export",
     "extras",
     "from_deepspeed",
     "from_module",
@@ -117,6 +118,7 @@ __all__ = [
 _LAZY = {
     "aggregate": "fzero.checkpoint",
     "collectives": "fzero.collectives",
+    "export": "fzero.checkpoint.export",
     "extras": "fzero.extras",
     "from_deepspeed": "fzero.interop",
     "from_ort": "fzero.interop",
@@ -130,6 +132,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from fzero import collectives, extras, optim
     from fzero.checkpoint import aggregate, load, save
+    from fzero.checkpoint.export import export
     from fzero.interop import from_deepspeed, from_ort
     from fzero.optim.torch_rule import from_torch
     from fzero.planner import plan
