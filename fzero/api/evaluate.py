@@ -35,6 +35,22 @@ def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once:
     >>> fz.evaluate(lambda params, x: params["w"] @ x, state, torch.ones(2))
     tensor(3.)
     """
+    return _open_and_evaluate(fn, state, args, gather_once=gather_once, nests=False)
+
+
+@untraced
+@collective("evaluate")
+def evaluate_anywhere(fn: Callable[..., Any], state: TrainState, *, gather_once: bool = False) -> Any:
+    """Like `evaluate`, but also inside a loss, if all ranks call it there in the same microbatch.
+
+    It walks an agenda of its own, so a long decode does not end up on the list of every later step.
+    """
+    return _open_and_evaluate(fn, state, (), gather_once=gather_once, nests=True)
+
+
+def _open_and_evaluate(
+    fn: Callable[..., Any], state: TrainState, args: tuple[Any, ...], *, gather_once: bool, nests: bool
+) -> Any:
     control, call = control_of([state]), Call.current()
     if not _needs_all_ranks(state, args):
         # Only a collective in `fn` would wait for this rank, so it must not pass for a sharded evaluate.
@@ -46,7 +62,7 @@ def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once:
     store = store_of(state)
     args = to_device(args, store.device, store.plan.precision.batch_dtype)
     if call.name == "evaluate":
-        gather_once = bool(open_call(control, [store, *stores_in(args)], bool(gather_once)))
+        gather_once = bool(open_call(control, [store, *stores_in(args)], bool(gather_once), nests=nests))
     return _evaluate(fn, store, args, gather_once=gather_once, in_round=call.name == "evaluate")
 
 

@@ -86,3 +86,9 @@ def unshard(state: TrainState, shares: Mapping[str, Tensor]) -> dict[str, Tensor
         return {tensor: as_share(tensor, shares[tensor.path], repr(tensor.path)) for tensor in tensors}
 
     return _join(state, choose, None)
+
+
+@collective("unshard")
+def whole_leaf(state: TrainState, path: str) -> Tensor:
+    """A copy of one leaf, without the copy of this rank's whole share that `state.params` makes."""
+    return _join(state, lambda store: {store.tensors[path, "param"]: None}, None)[path]

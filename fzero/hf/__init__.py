@@ -8,5 +8,6 @@ if missing := [name for name in ("transformers", "peft") if not importlib.util.f
 from fzero.hf.loading import from_pretrained
 from fzero.hf.saving import save_pretrained
 from fzero.hf.tensors import whole_tensors
+from fzero.hf.trainer import sharded
 
-__all__ = ["from_pretrained", "save_pretrained", "whole_tensors"]
+__all__ = ["from_pretrained", "save_pretrained", "sharded", "whole_tensors"]

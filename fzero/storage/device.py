@@ -164,18 +164,22 @@ def generator_states(device: torch.device) -> list[Tensor]:
     return [generator.get_state() for generator in _generators(device)]
 
 
+def set_generator_states(device: torch.device, states: list[Tensor]) -> None:
+    for generator, state in zip(_generators(device), states, strict=True):
+        generator.set_state(state)
+
+
 @contextmanager
 def seeded_torch(device: torch.device, key: tuple[Hashable, ...]) -> Iterator[int]:
     """Makes torch's draws depend on `key` alone, and afterwards puts the caller's generators back."""
     seed = int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
-    generators, states = _generators(device), generator_states(device)
+    states = generator_states(device)
     try:
-        for generator in generators:
+        for generator in _generators(device):
             generator.manual_seed(seed)
         yield seed
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        set_generator_states(device, states)
 
 
 @contextmanager

@@ -1,0 +1,223 @@
+"""The methods of Trainer that fzero overrides. Names that begin with `_fzero` are its own."""
+
+import os
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Trainer
+from transformers.trainer import TRAINING_ARGS_NAME
+
+from fzero.api.evaluate import evaluate
+from fzero.errors import FzeroError
+from fzero.hf.loading import deferred_loading
+from fzero.hf.trainer import checkpoints
+from fzero.hf.trainer.accelerator import adapt
+from fzero.hf.trainer.arguments import check_arguments, check_model, compute_dtype
+from fzero.hf.trainer.layouts import Layout
+from fzero.hf.trainer.model import Settings, ShardedModel, is_hugging_face, make_whole
+from fzero.hf.trainer.optimizer import OptimizerRules
+from fzero.hf.trainer.step import Stepper, all_lent, replaced
+from fzero.layout.deferred import Deferred
+from fzero.state.train_state import TrainState
+from fzero.update.commit import Metrics
+
+
+class ShardedTrainer(Trainer):
+    model: Any
+    optimizer: Any
+    lr_scheduler: Any
+    _fzero_layout: Layout
+    _fzero_adapting: ExitStack
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._fzero_adapting.close()  # any adapters have been added, and the model may run from here on
+        self._fzero_own: ShardedModel | None = None
+        self._fzero_frozen: list[ShardedModel] = []
+        self._fzero_stepper: Stepper | None = None
+        self._fzero_optimizer: Any = None  # the one whose moments the state holds
+        super().__init__(*args, **kwargs)
+        check_model(self.model)
+
+    @property
+    def train_state(self) -> TrainState:
+        """The state behind `model`, for fzero's functions. The next step consumes it."""
+        return self._fzero_model().state
+
+    def unshard_model(self) -> nn.Module:
+        """Gives `model` whole, plain weights on every rank, and drops the optimizer's state. All call it."""
+        make_whole(self.model)
+        return self.model
+
+    # Construction
+
+    def create_accelerator_and_postprocess(self) -> None:
+        check_arguments(self.args)
+        super().create_accelerator_and_postprocess()
+        if self.is_fsdp_enabled or self.is_deepspeed_enabled:
+            raise FzeroError("accelerate is set up for FSDP or DeepSpeed; launch hf.sharded with torchrun")
+        adapt(self.accelerator, self._fzero_take_frozen)
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        with deferred_loading():
+            return super().call_model_init(trial)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only this rank's share goes there, later."""
+
+    def _fzero_wrap(self, module: nn.Module) -> ShardedModel:
+        check_model(module)
+        make_whole(module)
+        args = self.args
+        device = torch.device("cpu") if args.device.type == "cpu" else args.device  # accelerate says cpu:0
+        gathers = getattr(args, "ds3_gather_for_generation", False)
+        return ShardedModel(module, Settings(device, args.seed, compute_dtype(args), gathers))
+
+    def _fzero_take_frozen(self, module: nn.Module) -> None:
+        if module is not self.model and all(module is not each.module for each in self._fzero_frozen):
+            self._fzero_frozen.append(self._fzero_wrap(module))
+            self._fzero_frozen_models()
+
+    def _fzero_frozen_models(self) -> list[ShardedModel]:
+        for model in self._fzero_frozen:
+            if not (model.is_sharded and model.is_intact):
+                # A reference model may share layers with the trained one, so those must not be emptied.
+                model.shard(self._fzero_layout.frozen(self.args), donate=False)
+        return self._fzero_frozen
+
+    def _fzero_current(self) -> ShardedModel:
+        if self._fzero_own is None or self._fzero_own.module is not self.model:
+            self._fzero_own = self._fzero_wrap(self.model)
+        return self._fzero_own
+
+    def _fzero_model(self) -> ShardedModel:
+        """The model, sharded for inference if it has no state yet."""
+        model = self._fzero_current()
+        if not (self._fzero_stepper or (model.is_sharded and model.is_intact)):
+            model.shard(self._fzero_layout.sharding(self.args))
+            self._fzero_optimizer = None
+        return model
+
+    # Training
+
+    def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super()._inner_training_loop(*args, **kwargs)
+        finally:
+            self._fzero_stepper = None
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
+    ) -> Any:
+        check_arguments(self.args)
+        model, layout = self._fzero_current(), self._fzero_layout
+        self.model.train()
+        if self._created_lr_scheduler:
+            self.lr_scheduler, self._created_lr_scheduler = None, False
+        self.create_optimizer()
+        self.create_scheduler(num_training_steps=max_steps)
+        training = layout.training(
+            self.args, OptimizerRules(self.optimizer, model.path_of, model.trained()), max_steps
+        )
+        if model.is_sharded and model.is_intact:
+            if self._fzero_optimizer not in (None, self.optimizer):  # a new optimizer starts without moments
+                model.rechain(layout.sharding(self.args))
+                model.state = model.state.replace(step=0, donate=True)
+            model.rechain(training.tx)
+        else:
+            model.shard(training.tx)
+        models = [model, *self._fzero_frozen_models()]
+        for each in models:
+            each.follow_changes()
+        self._fzero_optimizer, self.model_wrapped = self.optimizer, self.model
+        self._fzero_stepper = Stepper(self.accelerator, models, training)
+        self.accelerator._optimizers.append(self._fzero_stepper)
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        for name in ("model", "optimizer", "lr_scheduler"):
+            setattr(self.callback_handler, name, getattr(self, name))
+        self.callback_handler.train_dataloader = train_dataloader
+        return self.model, train_dataloader
+
+    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
+        assert self._fzero_stepper is not None
+        with self._fzero_stepper.serving(self):
+            super()._run_epoch(*args, **kwargs)
+
+    def _fzero_metrics(self) -> Metrics:
+        assert self._fzero_stepper is not None and self._fzero_stepper.metrics is not None
+        return self._fzero_stepper.metrics
+
+    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+        return self._fzero_metrics().grad_norm
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Tensor:
+        return self._fzero_metrics().grad_norm
+
+    def _get_learning_rate(self) -> float:
+        stepper = self._fzero_stepper
+        if stepper is not None and stepper.training.has_schedule and stepper.metrics is not None:
+            return float(stepper.metrics.lr)
+        return super()._get_learning_rate()
+
+    # Evaluation
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        models, prediction_step = [self._fzero_model(), *self._fzero_frozen_models()], self.prediction_step
+        if self._fzero_stepper is None:
+            for model in models:
+                model.follow_changes()
+
+        def predict(*inputs: Any, **options: Any) -> Any:
+            def run(*params: Any) -> Any:
+                with all_lent(models, params, training=False):
+                    return prediction_step(*inputs, **options)
+
+            return evaluate(run, *(model.state for model in models))
+
+        with replaced(self, "prediction_step", predict):
+            return super().evaluation_loop(*args, **kwargs)
+
+    # Files
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        deferred = any(isinstance(weight, Deferred) for weight in self.model.parameters())
+        if state_dict is not None or not (deferred or self._fzero_current().is_sharded):
+            super()._save(output_dir, state_dict)
+            return
+        model, folder = self._fzero_model(), output_dir or self.args.output_dir
+        assert folder is not None
+        if not is_hugging_face(self.model):
+            wholes = {}
+            for name, weight in self.model.state_dict().items():
+                whole = weight.clone()
+                if self.args.should_save:
+                    wholes[name] = whole.cpu()
+            checkpoints.on_first_rank(partial(super()._save, folder, wholes))
+            return
+        tokenizer = getattr(self.data_collator, "tokenizer", None)
+        model.save(folder, tokenizer=tokenizer if self.processing_class is None else self.processing_class)
+        checkpoints.on_first_rank(partial(torch.save, self.args, os.path.join(folder, TRAINING_ARGS_NAME)))
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        checkpoints.save_training(output_dir, self._fzero_model(), self.optimizer, self.lr_scheduler)
+
+    def _save_scaler(self, output_dir: str) -> None:
+        """The state holds the loss scale."""
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        checkpoints.check_resumable(resume_from_checkpoint)
+        if not checkpoints.has_state(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and checkpoints.has_state(checkpoint):
+            checkpoints.load_training(checkpoint, self._fzero_model(), self.optimizer, self.lr_scheduler)
+
+    def _load_best_model(self) -> None:
+        best = self.state.best_model_checkpoint
+        if best is not None and checkpoints.has_state(best):
+            checkpoints.load_weights(best, self._fzero_model())
+        else:
+            super()._load_best_model()

@@ -1,0 +1,99 @@
+"""From a layout and the training arguments to chains."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from fzero.errors import FzeroError
+from fzero.extras import Monitor
+from fzero.hf.trainer.arguments import compute_dtype
+from fzero.hf.trainer.optimizer import OptimizerRules
+from fzero.layout.spec import ShardSpec
+from fzero.transforms.precision import DynamicScale, Precision, mixed_precision
+from fzero.transforms.recipe import Accumulate, Transform, accumulate, chain, recipe_of
+from fzero.transforms.rules import clip
+from fzero.transforms.sharding import Sharding, shard_optimizer
+
+
+class Training(NamedTuple):
+    """How to train. `hyperparams()` gives the values for the next step."""
+
+    tx: Transform
+    hyperparams: Callable[[], dict[str, float]]
+    has_schedule: bool = False  # the chain sets the learning rate, and the trainer's scheduler does not
+    monitor: Monitor | None = None
+
+
+class Layout(Protocol):
+    def sharding(self, args: Any) -> Transform:
+        """For a model that is not being trained yet. Its weights must not be rounded."""
+
+    def frozen(self, args: Any) -> Transform:
+        """For a reference or reward model."""
+
+    def training(self, args: Any, optimizer: OptimizerRules, max_steps: int) -> Training: ...
+
+
+@dataclass(frozen=True)
+class ChainLayout:
+    """A `shard_optimizer`, perhaps in a chain with other settings."""
+
+    settings: Transform
+
+    def sharding(self, args: Any) -> Transform:
+        return recipe_of(self.settings).get(Sharding)
+
+    def frozen(self, args: Any) -> Transform:
+        return chain(self.sharding(args), *precision_of(self.settings, args))
+
+    def training(self, args: Any, optimizer: OptimizerRules, max_steps: int) -> Training:
+        clips = [clip(args.max_grad_norm)] if args.max_grad_norm > 0 else []
+        steps = accumulate(args.gradient_accumulation_steps)
+        tx = chain(with_precision(self.settings, args), steps, *clips, optimizer.rules())
+        return Training(tx, optimizer.hyperparams)
+
+
+def layout_of(layout: Any) -> Layout:
+    if isinstance(layout, Mapping | str | os.PathLike):
+        from fzero.hf.trainer.deepspeed import DeepSpeedLayout  # it imports this module
+
+        return DeepSpeedLayout(layout)
+    if isinstance(layout, ShardSpec):
+        return ChainLayout(shard_optimizer(layout))
+    if not isinstance(layout, Transform):
+        raise FzeroError(
+            "hf.sharded: layout must be a spec such as fz.zero(3), a fz.shard_optimizer(...) or a DeepSpeed "
+            f"config, not {layout!r}"
+        )
+    recipe = recipe_of(layout)
+    if recipe.rules or Accumulate in recipe.settings:
+        raise FzeroError(
+            f"hf.sharded: the layout holds {recipe.rules[0].name if recipe.rules else 'accumulate'}, but the "
+            "TrainingArguments set the optimizer, clipping and accumulation; take it out of the layout"
+        )
+    return ChainLayout(layout)
+
+
+def precision_of(tx: Transform, args: Any) -> list[Transform]:
+    """The chain's own mixed precision, or else that of the arguments, if either has any."""
+    dtype, own = compute_dtype(args), recipe_of(tx).get(Precision)
+    if own.dtype is not None:
+        if own.dtype != (dtype or torch.float32):
+            raise FzeroError(
+                f"the layout computes in {own.dtype}, but the TrainingArguments have bf16={args.bf16} and "
+                f"fp16={args.fp16}; make them agree"
+            )
+        return [own]
+    if dtype is None:
+        return []
+    # The scale moves as that of torch's GradScaler, which Trainer would use.
+    scale = DynamicScale(window=2000, hysteresis=1, minimum=0.0) if dtype == torch.float16 else None
+    return [mixed_precision(dtype, loss_scale=scale)]
+
+
+def with_precision(tx: Transform, args: Any) -> Transform:
+    precision = precision_of(tx, args)
+    return tx if Precision in recipe_of(tx).settings else chain(*precision, tx)

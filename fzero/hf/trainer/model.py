@@ -1,0 +1,315 @@
+"""Keeps the caller's own module usable while its weights live in a state.
+
+Scripts, callbacks and TRL all hold on to that object, so a copy would leave them with the first weights.
+"""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from accelerate.utils import convert_to_fp32
+from peft import PeftModel
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+from transformers import PreTrainedModel
+
+from fzero._torch import own_buffers, own_parameters, unsaved_buffers
+from fzero.api.evaluate import evaluate_anywhere
+from fzero.api.init import init
+from fzero.api.rechain import rechain
+from fzero.api.unshard import whole_leaf
+from fzero.errors import FzeroError
+from fzero.hf.saving import save_pretrained
+from fzero.hf.trainer.weights import LiveWeight
+from fzero.layout.deferred import computed
+from fzero.layout.formulas import dense_meta
+from fzero.nn.module import Apply, from_module
+from fzero.state.train_state import TrainState, store_of
+from fzero.transforms.recipe import Transform
+
+# These hand the weights to code that needs their memory, or to another module.
+_NEED_WHOLE = ("merge_and_unload", "unload", "push_to_hub")
+
+
+class Settings(NamedTuple):
+    device: torch.device
+    seed: int
+    autocast: torch.dtype | None
+    gather_to_generate: bool
+
+
+class _Place(NamedTuple):
+    layer: nn.Module
+    table: dict[str, Any]  # its parameters or its buffers
+    name: str
+    tensor: Tensor
+
+
+class _Route:
+    """Stands in for a method of the module, and gives `handler` that method before the arguments."""
+
+    __slots__ = ("__signature__", "handler", "own", "was_set")
+
+    def __init__(self, module: nn.Module, name: str, handler: Callable[..., Any]) -> None:
+        self.own, self.was_set, self.handler = getattr(module, name), name in vars(module), handler
+        self.__signature__ = inspect.signature(self.own)  # Trainer chooses the data's columns by it
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.handler(self.own, *args, **kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.own, memo)  # a copy of the module is whole
+
+
+class ShardedModel:
+    """A module and the state that holds its weights. Until `shard`, and after `unshard`, there is none."""
+
+    def __init__(self, module: nn.Module, settings: Settings) -> None:
+        self.module, self.settings = module, settings
+        self.is_lent = False  # a call of fzero's has put its own tensors in the module
+        self._state: TrainState | None = None
+        self._apply: Apply | None = None
+        self._was_training = False  # the module's mode when `_apply` was made
+        self._weights: dict[str, Tensor] = {}  # what the module holds between calls
+        self._paths = WeakIdKeyDictionary()  # of all tensors that have stood for a leaf
+        self._routes: dict[str, _Route] = {}
+
+    @property
+    def is_sharded(self) -> bool:
+        return self._state is not None
+
+    @property
+    def state(self) -> TrainState:
+        if self._state is None:
+            raise FzeroError("the model was made whole during training; do that after trainer.train()")
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state = state
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether the module's tensors are the state's, with none added, removed or replaced."""
+        held = self._held()
+        return held.keys() == self._weights.keys() and all(x is self._weights[n] for n, x in held.items())
+
+    def path_of(self, tensor: Tensor) -> str | None:
+        if tensor not in self._paths:
+            self._paths.update((x, path) for path, x in self._held().items())
+        return self._paths.get(tensor)
+
+    def trained(self) -> list[str]:
+        return [path for path, weight in self.module.named_parameters() if weight.requires_grad]
+
+    def shard(self, tx: Transform, *, donate: bool = True) -> None:
+        """Moves the module's weights into a new state. `donate` also empties other references to them."""
+        self.unshard()
+        held = self._held()
+        caches = [(place, computed(place.tensor.detach())) for place in self._caches()]
+        metas = {path: dense_meta(tensor) for path, tensor in held.items()}
+        params, _ = from_module(self.module, cast_inputs=False)
+        self._state = state = init(
+            tx, params, seed=self.settings.seed, device=self.settings.device, donate=donate
+        )
+        for place, values in caches:
+            place.table[place.name] = values.to(state.device)
+        live: dict[int, Tensor] = {}
+        for path, old in held.items():
+            new: Tensor = LiveWeight(self, path, metas[path], state.device)
+            live[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
+            self._paths[old] = self._paths[live[id(old)]] = path
+        _replace(self.module, live)
+        self._weights = self._held()
+        handlers: dict[str, Callable[..., Any]] = dict.fromkeys(_NEED_WHOLE, self._when_whole)
+        handlers |= {"forward": self._forward, "generate": self._generate}
+        if is_hugging_face(self.module):
+            handlers["save_pretrained"] = self._save_pretrained
+        self._routes = {n: _Route(self.module, n, h) for n, h in handlers.items() if hasattr(self.module, n)}
+        vars(self.module).update(self._routes)
+        self.follow_changes()
+
+    def rechain(self, tx: Transform) -> None:
+        trained = set(self.trained())
+        self._state = rechain(tx, self.state, trainable=lambda path, shape: path in trained)
+
+    def unshard(self) -> None:
+        """Gives the module whole weights again, and drops the state."""
+        if self._state is None:
+            return
+        live = {id(x.tensor): x.tensor for x in _places(self.module) if isinstance(x.tensor, LiveWeight)}
+        wholes = {key: weight.whole() for key, weight in live.items()}
+        self._paths.update((wholes[key], weight.path) for key, weight in live.items())
+        _replace(self.module, wholes)
+        self._remove_routes()
+        self._state, self._apply, self._weights, self._routes = None, None, {}, {}
+
+    def follow_changes(self) -> Apply:
+        """Has later steps run the module with its present hooks and settings."""
+        with self._without_routes():
+            _, self._apply = from_module(self.module, cast_inputs=False)
+        self._was_training = self.module.training
+        return self._apply
+
+    def read(self, path: str) -> Tensor:
+        if path not in self._weights:
+            raise FzeroError(f"this {path!r} belonged to a state that is gone; take it from the model again")
+        return whole_leaf(self.state, path).to(self._weights[path].dtype)
+
+    def write(self, path: str, whole: Tensor) -> None:
+        if self.is_lent:
+            raise FzeroError(f"{path!r} cannot be written to within a step; do that in a callback")
+        # No other state shares these slabs, so unlike `replace` this need not copy the frozen ones.
+        store = store_of(self.state)
+        held = store.tensors[path, "param"]
+        with store.disk_errors():
+            held.write(held.start, whole.reshape(-1)[held.start : held.stop])
+        store.stale = True
+
+    @contextmanager
+    def lent(self, params: Mapping[str, Tensor], *, training: bool) -> Iterator[None]:
+        """In this block the module, and each of its parts, has the attributes of a copy bound to `params`.
+
+        Backward may come later: recomputation runs the copy's own layers.
+        """
+        if self.module.training != self._was_training:  # transformers switches more than the flag
+            self.follow_changes()
+        assert self._apply is not None
+        with self._without_routes():
+            bound = self._apply.bind(params, training=training)
+        vars(bound).update({n: x for n, x in vars(self.module).items() if n in self._routes})
+        pairs = [(own, vars(own), vars(twin)) for own, twin in _pairs(self.module, bound)]
+        weights = self._weights
+        try:
+            self.is_lent, self._weights = True, {path: params[path] for path in weights}
+            for layer, _, attributes in pairs:
+                object.__setattr__(layer, "__dict__", attributes)
+            yield
+        finally:
+            self.is_lent, self._weights = False, weights
+            for layer, attributes, _ in pairs:
+                object.__setattr__(layer, "__dict__", attributes)
+
+    def save(self, folder: Any, **options: Any) -> None:
+        apply = self.follow_changes()
+        with self._without_routes():
+            save_pretrained(folder, self.state, apply, **options)
+
+    def _forward(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_lent:
+            return self._evaluate(lambda: self._forward(own, *args, **kwargs), gather_once=False)
+        if self.settings.autocast is None:
+            return own(*args, **kwargs)
+        with self._autocast():
+            outputs = own(*args, **kwargs)
+        return convert_to_fp32(outputs)  # as accelerate does, for losses that are computed from them
+
+    def _generate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # Also within a step it is a call of its own. The ranks decode for different times, and that call's
+        # end brings them together again before TRL gathers the results.
+        def run() -> Any:
+            with self._autocast():
+                return own(*args, **kwargs)
+
+        return self._evaluate(run, gather_once=self.settings.gather_to_generate)
+
+    def _evaluate(self, run: Callable[[], Any], *, gather_once: bool) -> Any:
+        """With no backward to follow, it is enough to swap the weights, and the module stays as it is now."""
+        paths = {id(tensor): path for path, tensor in self._weights.items()}
+        places = [place for place in _places(self.module) if id(place.tensor) in paths]
+
+        def swapped(params: Mapping[str, Tensor]) -> Any:
+            was_lent, self.is_lent = self.is_lent, True
+            try:
+                for place in places:
+                    place.table[place.name] = params[paths[id(place.tensor)]]
+                return run()
+            finally:
+                self.is_lent = was_lent
+                for place in places:
+                    place.table[place.name] = place.tensor
+
+        return evaluate_anywhere(swapped, self.state, gather_once=gather_once)
+
+    def _save_pretrained(self, own: Callable[..., Any], /, save_directory: Any, **options: Any) -> None:
+        if not self.is_intact:
+            self._when_whole(own, save_directory, **options)
+            return
+        options.pop("is_main_process", None)  # rank 0 writes
+        if options.get("safe_serialization"):
+            del options["safe_serialization"]
+        if unknown := sorted(options.keys() - {"max_shard_size"}):
+            raise FzeroError(
+                f"save_pretrained of a sharded model does not take {unknown[0]}=; leave it out, or call "
+                "trainer.unshard_model() first"
+            )
+        self.save(save_directory, **options)
+
+    def _when_whole(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.unshard()
+        return own(*args, **kwargs)
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        if self.settings.autocast is None:
+            return nullcontext()
+        # The cache would keep a cast of each fp32 weight, and so the whole model.
+        return torch.autocast(self.settings.device.type, self.settings.autocast, cache_enabled=False)
+
+    def _held(self) -> dict[str, Tensor]:
+        caches = {id(place.tensor) for place in self._caches()}
+        buffers = {path: x for path, x in self.module.named_buffers() if id(x) not in caches}
+        return dict(self.module.named_parameters()) | buffers
+
+    def _caches(self) -> Iterator[_Place]:
+        """The buffers that are not saved. They stay plain tensors, which a forward may replace."""
+        return (place for place in _places(self.module) if place.name in unsaved_buffers(place.layer))
+
+    @contextmanager
+    def _without_routes(self) -> Iterator[None]:
+        removed = self._remove_routes()
+        try:
+            yield
+        finally:
+            vars(self.module).update(removed)
+
+    def _remove_routes(self) -> dict[str, _Route]:
+        attributes = vars(self.module)
+        removed = {name: route for name, route in self._routes.items() if attributes.get(name) is route}
+        for name, route in removed.items():
+            if route.was_set:
+                attributes[name] = route.own
+            else:
+                del attributes[name]
+        return removed
+
+
+def is_hugging_face(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel | PeftModel)
+
+
+def make_whole(module: nn.Module) -> None:
+    """Undoes any trainer's sharding of the module, or of a module in it or around it."""
+    for weight in list(module.parameters()):
+        if isinstance(weight, LiveWeight) and isinstance(weight.owner, ShardedModel):
+            weight.owner.unshard()
+
+
+def _pairs(module: nn.Module, bound: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """The parts of the module with their copies. One that was added since `from_module` has none."""
+    twins = dict(bound.named_modules())
+    return [(layer, twins[name]) for name, layer in module.named_modules() if name in twins]
+
+
+def _places(module: nn.Module) -> Iterator[_Place]:
+    for layer in module.modules():
+        for table in (own_parameters(layer), own_buffers(layer)):
+            yield from [_Place(layer, table, name, x) for name, x in table.items() if x is not None]
+
+
+def _replace(module: nn.Module, tensors: Mapping[int, Tensor]) -> None:
+    for place in list(_places(module)):
+        if id(place.tensor) in tensors:
+            setattr(place.layer, place.name, tensors[id(place.tensor)])

@@ -1,0 +1,115 @@
+"""The trainer's torch optimizer as rules. It stays, without state, for schedulers and callbacks to set."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fzero.errors import FzeroError
+from fzero.optim.torch_rule import from_torch
+from fzero.transforms.hyperparams import Hyperparam
+from fzero.transforms.optimizers import adam, adamw, sgd
+from fzero.transforms.partition import partition
+from fzero.transforms.recipe import Transform
+
+Options = dict[str, Any]
+_FUSED: dict[type, Callable[..., Transform]] = {
+    torch.optim.AdamW: adamw,
+    torch.optim.Adam: adam,
+    torch.optim.SGD: sgd,
+}
+_MECHANICS = ("params", "foreach", "fused", "capturable", "differentiable")  # they do not change the maths
+_UNOPTIMIZED = -1  # the label of leaves in no group: they count in the norm, and do not move
+
+
+class OptimizerRules:
+    """`path_of(tensor)` names the leaf behind a parameter, and `trained` are the leaves with gradients."""
+
+    def __init__(self, optimizer: Any, path_of: Callable[[Tensor], str | None], trained: list[str]) -> None:
+        kind = type(optimizer).__name__
+        if not isinstance(optimizer, torch.optim.Optimizer) or hasattr(optimizer, "eval"):
+            raise FzeroError(f"hf.sharded cannot shard the optimizer {kind}; pass a plain torch optimizer")
+        if any(float(state.get("step", 1)) for state in optimizer.state.values() if state):
+            raise FzeroError(
+                f"this {kind} has taken steps, and hf.sharded would lose its state; pass a new optimizer, and "
+                "resume with resume_from_checkpoint"
+            )
+        optimizer.state.clear()
+        self.optimizer, self._labels = optimizer, dict.fromkeys(trained, _UNOPTIMIZED)
+        for index, group in enumerate(optimizer.param_groups):
+            for path in map(path_of, group["params"]):
+                if path is None:
+                    raise FzeroError(
+                        f"group {index} of the optimizer holds a tensor that is not the model's; make it a "
+                        "parameter of the model"
+                    )
+                if path in self._labels:
+                    self._labels[path] = index
+        self._groups = len(optimizer.param_groups)
+        self._used = sorted(set(self._labels.values()) - {_UNOPTIMIZED})
+        self._fixed: dict[tuple[int, str], Any] = {}  # by group and option
+        self._varying: list[tuple[int, str]] = []
+
+    def rules(self, schedule: Any = None) -> Transform:
+        """With a `schedule`, all groups follow that in place of their own rates."""
+        groups = {_UNOPTIMIZED: sgd(0.0)} | {index: self._rule(index, schedule) for index in self._used}
+        if _UNOPTIMIZED not in self._labels.values():
+            del groups[_UNOPTIMIZED]
+        return partition(dict(reversed(groups.items())), lambda path, shape: self._labels[path])
+
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    def hyperparams(self) -> dict[str, float]:
+        groups = self.optimizer.param_groups
+        if len(groups) != self._groups:
+            raise FzeroError("the optimizer got another group during training; add it before trainer.train()")
+        for (index, name), value in self._fixed.items():
+            if groups[index][name] != value:
+                raise FzeroError(
+                    f"{name} of the optimizer's group {index} went from {value} to {groups[index][name]} "
+                    "during training, which hf.sharded cannot follow; keep it constant"
+                )
+        values = {}
+        for index, name in self._varying:
+            values |= _numbered(index, name, groups[index][name])
+        return values
+
+    def _rule(self, index: int, schedule: Any) -> Transform:
+        kind, group = type(self.optimizer), self.optimizer.param_groups[index]
+        accepted = inspect.signature(kind).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+        names = [name for name in self.optimizer.defaults if takes_any or name in accepted]
+        options = {name: group[name] for name in names if name not in _MECHANICS}
+        make = _FUSED.get(kind)
+        if make is not None and options.pop("decoupled_weight_decay", False):
+            make = adamw
+        if schedule is not None:
+            del options["lr"]
+        for name, value in options.items():
+            if _may_vary(name, value, fused=make is not None):
+                self._varying.append((index, name))
+                marks = [Hyperparam(*each) for each in _numbered(index, name, value).items()]
+                options[name] = tuple(marks) if name == "betas" else marks[0]
+            else:
+                self._fixed[index, name] = value
+        if schedule is not None:
+            options["lr"] = schedule
+        return make(**options) if make is not None else from_torch(kind, **options)
+
+
+def _may_vary(name: str, value: Any, *, fused: bool) -> bool:
+    """A momentum or a dampening of 0 stays so, as SGD then needs no state and may be Nesterov's."""
+    if name == "lr":
+        return value is not None
+    if name in ("momentum", "dampening"):
+        return fused and value != 0
+    return fused and name in ("betas", "eps", "weight_decay")
+
+
+def _numbered(index: int, name: str, value: Any) -> dict[str, float]:
+    if name == "betas":
+        return {f"group{index}.beta{number}": float(x) for number, x in enumerate(value, 1)}
+    return {f"group{index}.{name}": float(value)}
