@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -18,33 +20,65 @@ from transformers.utils import logging
 
 from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred
+from fzero.layout.formulas import dense_meta
 
 StateDict = dict[str, Tensor]
-_open_files: ContextVar[Callable[[Sequence[str]], StateDict] | None] = ContextVar("open_files", default=None)
+
+
+class Loader(NamedTuple):
+    open_files: Callable[[Sequence[str]], StateDict]
+    bitsandbytes: Callable[[], Any]  # makes the operation that quantises and deserialises for that library
+
+
+_loader: ContextVar[Loader | None] = ContextVar("loader", default=None)
 _patching = threading.RLock()
 
 
 @contextmanager
-def opening_files(open_files: Callable[[Sequence[str]], StateDict]) -> Iterator[None]:
-    """Has this thread's `from_pretrained` get the tensors of a model's files from `open_files`.
+def loading_with(loader: Loader) -> Iterator[None]:
+    """Has this thread's `from_pretrained` get the tensors of a model's files from `loader`.
 
     Its `state_dict=` would need no patch, but then it resolves neither names nor configs nor remote code.
     """
 
-    def load(model: Any, state_dict: Any, files: Any, *args: Any, **kwargs: Any) -> Any:
-        if state_dict is None and files and (opener := _open_files.get()):
-            state_dict = opener(files)
+    def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any) -> Any:
+        if state_dict is not None or not checkpoint_files or (current := _loader.get()) is None:
+            return original(model, state_dict, checkpoint_files, load_config, **kwargs)
+        if quantisation(load_config) == "bitsandbytes":
+            _replace_bitsandbytes(load_config, current.bitsandbytes())
+        # With a device map, it would reserve the whole model's memory on a GPU.
+        load_config = replace(load_config, device_map=None)
         with _without_progress_bars():
-            return original(model, state_dict, files, *args, **kwargs)
+            return original(
+                model, current.open_files(checkpoint_files), checkpoint_files, load_config, **kwargs
+            )
 
     with _patching:
-        original, token = vars(PreTrainedModel)["_load_pretrained_model"], _open_files.set(open_files)
+        original, token = vars(PreTrainedModel)["_load_pretrained_model"], _loader.set(loader)
         try:
             PreTrainedModel._load_pretrained_model = staticmethod(load)  # type: ignore[assignment]
             yield
         finally:
             PreTrainedModel._load_pretrained_model = original  # type: ignore[method-assign]
-            _open_files.reset(token)
+            _loader.reset(token)
+
+
+def quantisation(holder: Any) -> str | None:
+    """The method by which a model is quantised, or is about to be."""
+    if (quantizer := getattr(holder, "hf_quantizer", None)) is None:
+        return None
+    method = quantizer.quantization_config.quant_method
+    return getattr(method, "value", method)
+
+
+def _replace_bitsandbytes(config: Any, operation: Any) -> None:
+    from transformers.integrations.bitsandbytes import Bnb4bitDeserialize, Bnb8bitDeserialize
+
+    config.hf_quantizer.get_quantize_ops = lambda: operation
+    for rule in config.weight_mapping:
+        for step in getattr(rule, "operations", ()):
+            if isinstance(step, Bnb4bitDeserialize | Bnb8bitDeserialize):
+                vars(step)["convert"] = operation.convert  # the step itself tells transformers not to cast
 
 
 @contextmanager
@@ -101,13 +135,28 @@ def map_pickled(file: str) -> StateDict:
     return modeling_utils.load_state_dict(file)
 
 
-def hub_state_dict(model: Any) -> StateDict:
+class HubFiles(NamedTuple):
+    tensors: StateDict
+    metadata: dict[str, str]
+
+
+def hub_state_dict(model: Any) -> HubFiles:
     """What `save_pretrained` would write: a tie once, and under the names and in the shapes of the hub."""
+    tensors, metadata = model.state_dict(), {}
+    if quantisation(model) == "torchao":  # it flattens its subclasses, and refuses any other
+        plain = {name: x for name, x in tensors.items() if isinstance(x, Deferred)}
+        stand_in = SimpleNamespace(state_dict=lambda: tensors | {n: dense_meta(x) for n, x in plain.items()})
+        flat, metadata = model.hf_quantizer.get_state_dict_and_metadata(stand_in)
+        tensors = flat | plain
     ignored = model._keys_to_ignore_on_save or ()
-    tensors = {name: x for name, x in model.state_dict().items() if name not in ignored}
-    metas = {name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in tensors.items()}
+    tensors = {name: x for name, x in tensors.items() if name not in ignored}
+    own = dict(model.named_parameters(remove_duplicate=False)) | dict(
+        model.named_buffers(remove_duplicate=False)
+    )
+    metas = {name: dense_meta(x) for name, x in tensors.items() if name in own}
     kept = modeling_utils.remove_tied_weights_from_state_dict(metas, model)
-    return core_model_loading.revert_weight_conversion(model, {name: tensors[name] for name in kept})
+    tensors = {name: x for name, x in tensors.items() if name in kept or name not in own}
+    return HubFiles(core_model_loading.revert_weight_conversion(model, tensors), metadata)
 
 
 def save_code(model: Any, folder: str) -> None:

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -49,7 +49,7 @@ def export(
     return target
 
 
-def write_whole(target: Path, streams: Sequence[files.Stream]) -> None:
+def write_whole(target: Path, streams: Sequence[files.Stream], metadata: Mapping[str, str] = {}) -> None:
     """Writes a safetensors file that appears whole or not at all."""
     partial = target.with_name(f".{target.name}.fzero-{uuid.uuid4().hex[:12]}.partial")
     with files.naming("write", target):
@@ -58,7 +58,7 @@ def write_whole(target: Path, streams: Sequence[files.Stream]) -> None:
         try:
             with open(partial, "xb") as held:
                 _lock(held)
-                files.write(partial, streams)
+                files.write(partial, streams, metadata)
                 partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ import errno
 import json
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,10 +92,12 @@ def exists(path: Path) -> bool:
     return True
 
 
-def write(path: Path, streams: Sequence[Stream]) -> tuple[dict[str, Any], dict[str, Any]]:
+def write(
+    path: Path, streams: Sequence[Stream], metadata: Mapping[str, str] = {}
+) -> tuple[dict[str, Any], dict[str, Any]]:
     """Writes a durable file. Returns its record for a manifest, and each tensor's offset and checksums."""
     streams = sorted(streams, key=lambda stream: -stream.dtype.itemsize)  # This aligns every tensor.
-    header = _header(streams)
+    header = _header(streams, metadata)
     places = {}
     with naming("write", path), open(path, "wb") as file:
         file.write(header)
@@ -116,8 +118,8 @@ def write(path: Path, streams: Sequence[Stream]) -> tuple[dict[str, Any], dict[s
         return {"bytes": file.tell(), "header_bytes": len(header), "header_crc32": crc32(header)}, places
 
 
-def _header(streams: Sequence[Stream]) -> bytes:
-    table: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+def _header(streams: Sequence[Stream], metadata: Mapping[str, str]) -> bytes:
+    table: dict[str, Any] = {"__metadata__": {**metadata, "format": "pt"}}
     offset = 0
     for stream in streams:
         if stream.name in table:

@@ -14,10 +14,12 @@ from transformers.utils import CONFIG_NAME, find_adapter_config_file
 
 from fzero import _transformers
 from fzero.errors import FzeroError
+from fzero.hf.quantising import SUPPORTED, Bitsandbytes
 from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula, dense_meta
 from fzero.nn.adapting import Adapting
 from fzero.nn.module import Apply, from_module
+from fzero.nn.quantised import is_quantised
 from fzero.state.weights import Weights, are_codes
 
 PathLike = str | os.PathLike[str]
@@ -71,10 +73,18 @@ def load_model(
         peft, name = name, _base_of(name, adapter_options)
     with deferred_loading():
         model = model_class.from_pretrained(name, **kwargs)
+    if (method := _transformers.quantisation(model)) not in (None, *SUPPORTED):
+        raise FzeroError(
+            f"{name} is quantised with {method}, but fzero keeps only {' and '.join(SUPPORTED)} quantised; "
+            "pass a quantization_config with dequantize=True, or load weights that are not quantised"
+        )
+    for weight in filter(is_quantised, model.parameters()):
+        weight.requires_grad_(False)
     if _transformers.has_own_adapters(model):
         model.set_adapter(model.active_adapters())  # transformers loads an adapter frozen
     if prepare is not None:
         prepare(model)
+    training = model.training
     with Adapting():
         if isinstance(peft, PeftConfig):
             model = get_peft_model(model, peft)
@@ -83,12 +93,13 @@ def load_model(
             model = PeftModel.from_pretrained(
                 model, folder, is_trainable=True, torch_device="cpu", **adapter_options
             )
-    return model
+    # peft's wrapper starts in training mode, and then a base in eval mode would stay so in steps.
+    return model if training else model.eval()
 
 
 def deferred_loading() -> AbstractContextManager[None]:
     """In this block, every `from_pretrained` of transformers gives a model of deferred weights."""
-    return _transformers.opening_files(_open)
+    return _transformers.loading_with(_transformers.Loader(_open, Bitsandbytes))
 
 
 def _base_of(adapter: str, options: dict[str, Any]) -> str:

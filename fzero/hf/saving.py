@@ -66,14 +66,14 @@ def _with_real_adapters(model: Any, state: TrainState, apply: Apply) -> Any:
     model = model_of(state, apply, source=leaves.setdefault)
     saved = [x for name in model.peft_config for x in adapter_tensors(model, name).values()]
     needed = {formula for x in saved if isinstance(x, Deferred) for formula in x.term.formulas()}
-    # A prompt's encoder runs when it is saved, so whatever is trained counts too.
+    # Rank 0 saves alone. It runs a prompt's encoder, which is trained, and reads quantised layers' scalars.
     paths = {path for path, x in leaves.items() if x.term.formula in needed}
-    paths |= {path for path, meta in apply.metas.items() if meta.requires_grad}
+    paths |= {path for path, meta in apply.metas.items() if meta.requires_grad or meta.ndim == 0}
     return model_of(state, apply, source=lambda path, x: computed(x) if path in paths else x)
 
 
 def _save_weights(model: Any, folder: Path, max_shard_size: int | str, writes: bool) -> None:
-    tensors = _transformers.hub_state_dict(model)
+    tensors, header = _transformers.hub_state_dict(model)
     # Views of one tensor, such as a layer's experts, stay in one file.
     split = split_state_dict_into_shards_factory(
         tensors,
@@ -90,7 +90,7 @@ def _save_weights(model: Any, folder: Path, max_shard_size: int | str, writes: b
         values = in_turn(tensors[name] for name in names)
         if writes:
             streams = [files.Stream(n, tensors[n].shape, tensors[n].dtype, _next_flat(values)) for n in names]
-            write_whole(folder / file, streams)
+            write_whole(folder / file, streams, header)
         else:
             for _ in values:
                 pass

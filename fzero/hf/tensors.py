@@ -27,7 +27,7 @@ def whole_tensors(state: TrainState, apply: Apply, *, merge: bool = False) -> It
     All ranks must run it to its end, before the next step. Each gets every tensor.
     """
     model = model_of(state, apply, merge=merge)
-    tensors = adapter_tensors(model) if has_adapters(model) else _transformers.hub_state_dict(model)
+    tensors = adapter_tensors(model) if has_adapters(model) else _transformers.hub_state_dict(model).tensors
     for name, values in zip(tensors, in_turn(tensors.values()), strict=True):
         yield name, values.clone(memory_format=torch.contiguous_format)
 
@@ -97,6 +97,11 @@ def _merged(model: Any) -> Any:
         raise FzeroError(
             f"merge=True needs a PeftModel whose adapter changes weights, and this {type(model).__name__} "
             "is none; leave it out, or pass the adapter to hf.from_pretrained as peft="
+        )
+    if getattr(model, "is_quantized", False):
+        raise FzeroError(
+            "merge=True would quantise the adapter's changes away; save the adapter, load it over the base "
+            "with hf.from_pretrained(base, peft=adapter) and no quantization_config, and merge that"
         )
     with torch.no_grad():
         return model.merge_and_unload()

@@ -86,6 +86,7 @@ class Deferred(Tensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Deferred":
         twin = Deferred(_Storage(self._storage.formula), self._view, self._device)
+        twin.__class__ = type(self)
         vars(twin).update(vars(self))
         return memo.setdefault(id(self), twin.requires_grad_(self.requires_grad))
 

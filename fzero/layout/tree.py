@@ -87,6 +87,7 @@ class Origin:
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
     embedding: bool = False
     fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
+    exact: bool = False  # it is a part of a quantised weight, so no precision changes its dtype
     fp32_under: tuple[torch.dtype, ...] = ()  # the 16-bit dtypes in which transformers keeps it in fp32
     apply: Any = None  # its module's `Apply`, if that has a model of transformers or adapters of peft
     initialize: Callable[[Tensor], Tensor] | None = None

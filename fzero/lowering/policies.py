@@ -86,6 +86,8 @@ def _dtypes(leaf: Leaf, precision: Precision, kept: bool) -> tuple[torch.dtype, 
     """The dtypes of the weight, its master and its gradient."""
     if precision.dtype is None or leaf.kind == "buffer" or not leaf.dtype.is_floating_point:
         return leaf.dtype, leaf.dtype, torch.float64 if leaf.dtype == torch.float64 else torch.float32
+    if leaf.origin.exact:
+        return leaf.dtype, leaf.dtype, torch.float32
     if kept or precision.dtype in leaf.origin.fp32_under:
         return torch.float32, torch.float32, torch.float32
     dtype = precision.master_dtype if precision.autocast else precision.dtype

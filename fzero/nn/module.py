@@ -22,6 +22,7 @@ from fzero.nn.changes import Watch
 from fzero.nn.constructors import may_initialize
 from fzero.nn.initializers import initialize
 from fzero.nn.libraries import has_adapters, is_pretrained, kept_in_fp32
+from fzero.nn.quantised import Packed, taken_apart
 from fzero.nn.skeleton import Skeleton, is_compiled
 from fzero.nn.unsupported import NewState, check_module
 from fzero.nn.wrappers import put
@@ -61,6 +62,8 @@ def from_module(
             f"from_module takes an nn.Module, not a {type(module).__name__}; give a pytree to fz.init"
         )
     check_module(module)
+    original, (module, packed) = module, taken_apart(module)
+    exact = {name for weight in packed for name in weight.names}
     names: dict[Tensor, list[str]] = defaultdict(list)
     for prefix, layer in module.named_modules(remove_duplicate=False):
         for attribute, tensor in (own_parameters(layer) | own_buffers(layer)).items():
@@ -70,7 +73,8 @@ def from_module(
             if tensor is not None:
                 names[tensor].append(name)
     tensors = {first: tensor for tensor, (first, *_) in names.items()}
-    apply, shared = Apply(module, tensors, training, materialize, cast_inputs), overlaps(tensors)
+    apply = Apply(module, tensors, training, materialize, cast_inputs, original, packed)
+    shared = overlaps(tensors)
     scratch = cache(lambda: apply._skeleton.copy(list(apply.metas.values()))[0])
     params: dict[str, Any] = {}
     of_libraries = has_adapters(module) or any(map(is_pretrained, module.modules()))
@@ -86,6 +90,7 @@ def from_module(
             tuple(aliases),
             embedding=isinstance(layer, nn.Embedding | nn.EmbeddingBag),
             fp32=is_mixed(layer),
+            exact=name in exact,
             fp32_under=apply.kept_in_fp32.get(name, ()),
             apply=apply if of_libraries else None,
             initialize=partial(initialize, scratch, name),
@@ -113,7 +118,10 @@ class Apply:
         training: bool | None,
         materialize: str | Iterable[str],
         cast_inputs: bool,
+        original: nn.Module,
+        packed: list[Packed],
     ) -> None:
+        """`module` is the caller's `original`, or a copy in which the `packed` weights are taken apart."""
         # On the meta device, a weight that binding has missed fails loudly.
         self.metas = {name: _meta(tensor) for name, tensor in tensors.items()}
         metas = list(self.metas.values())
@@ -139,8 +147,9 @@ class Apply:
         if has_adapters(module):
             from fzero.nn.switches import Switches
 
-            self._switches = Switches(module, bare)
-        self._watch = Watch(module, ignored=self._switches.names if self._switches else ())
+            self._switches = Switches(original, bare)
+        self._watch = Watch(original, ignored=self._switches.names if self._switches else ())
+        self._packed = [(modules[weight.layer], weight) for weight in packed]
         self._with_buffers = [each for each in self._modules if own_buffers(each)]
         # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
         trial = [weakref.ref(each) for each in self._skeleton.copy(metas)[0].modules()]
@@ -204,6 +213,8 @@ class Apply:
         for name, tensor in zip(self.untied, tensors[len(self.metas) :], strict=True):
             if tensor is not None:  # the params may be those from before `init`, with the tie
                 put(bound, name, tensor)
+        for layer, weight in self._packed:
+            weight.assemble(copies[id(layer)])
         for switch in moved:
             object.__setattr__(copies[id(switch.module)], switch.name, switch.value)
         if self._switches and bindings:

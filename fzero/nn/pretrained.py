@@ -78,7 +78,9 @@ def _load_models(files: Weights, leaves: Sequence[Leaf]) -> list[_Loaded]:
     """Each model reads the tensors under its own path. If there are none, the files are for one model."""
     stored, nested, plain = files.tensors, [], []
     for (apply, prefix), group in by_module(leaves).items():
-        # peft's names, as an export has them, need no conversion.
+        # Only an export has the parts of quantised weights, or peft's names, and it needs no conversion.
+        if any(leaf.origin.exact for leaf in group):
+            continue
         if any(".base_layer." in leaf.path and without_wrappers(leaf.path) in stored for leaf in group):
             continue
         for at, _ in outermost(bare(apply.meta_copy())[0], is_pretrained):

@@ -91,6 +91,10 @@ def _still_trained(layer: nn.Module) -> Iterator[None]:
 
 def _copy_base_weights(layer: Any) -> None:
     """A merge writes to the base weights, so the module gets its own, with the same ties."""
+    if not all(x.is_floating_point() for x in layer.get_base_layer().parameters()):
+        raise FzeroError(
+            f"the quantised {type(layer.get_base_layer()).__name__} cannot take a merge; run it unmerged"
+        )
     copies = {id(x): x.clone() for x in layer.get_base_layer().parameters() if isinstance(x, ParamView)}
     for table in layer._all_tables:
         table.update({name: copies[id(x)] for name, x in table.items() if id(x) in copies})

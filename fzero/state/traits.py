@@ -46,7 +46,13 @@ def _check_carried(leaf: Leaf) -> None:
 
 def _check_codes(leaf: Leaf, tensor: Tensor) -> None:
     codes = tensor.term.formula.codes if isinstance(tensor, Deferred) else None
-    if codes and leaf.kind != "buffer" and leaf.dtype.is_floating_point and leaf.dtype.itemsize > 1:
+    if (
+        codes
+        and leaf.kind != "buffer"
+        and not leaf.origin.exact
+        and leaf.dtype.is_floating_point
+        and leaf.dtype.itemsize > 1
+    ):
         raise FzeroError(
             f"{leaf.path!r} is {leaf.dtype}, but {codes!r} in the files holds quantised codes, which mean "
             "nothing without their scales; use hf.from_pretrained with the model's quantization_config, or "

@@ -30,6 +30,7 @@ class _Entry(NamedTuple):
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
+    stamp: tuple[int, int]  # the file's size and time when it was first opened
 
 
 class Weights:
@@ -40,7 +41,10 @@ class Weights:
     """
 
     def __init__(self, source: Source) -> None:
-        sources = [Path(x).expanduser() for x in (source if isinstance(source, list | tuple) else [source])]
+        sources = [
+            Path(x).expanduser().absolute()
+            for x in (source if isinstance(source, list | tuple) else [source])
+        ]
         self.source = " with ".join(map(str, sources))
         self._found: dict[str, _Entry] = {}
         self.tensors: dict[str, Tensor] = {}
@@ -48,8 +52,8 @@ class Weights:
         for file in (file for each in sources for file in _files(each)):
             try:
                 with safe_open(file, "pt") as opened:
-                    names = opened.keys()
-                    entries = {name: _entry(file, opened, name) for name in names}
+                    names, stamp = opened.keys(), _stamp(file)
+                    entries = {name: _entry(file, stamp, opened, name) for name in names}
             except (OSError, SafetensorError) as error:
                 raise FzeroError(f"cannot read the weights in {file}: {error}") from error
             if file.name == _ADAPTER:
@@ -121,8 +125,19 @@ def are_codes(dtype: torch.dtype, scaled: bool) -> bool:
     return dtype in (torch.int8, torch.uint8) or (dtype.is_floating_point and dtype.itemsize == 1 and scaled)
 
 
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _reopened(entry: _Entry) -> Any:
+    if not entry.file.exists() or _stamp(entry.file) != entry.stamp:
+        raise FzeroError(f"{entry.file} has changed since it was opened; load the model again")
+    return safe_open(entry.file, "pt")
+
+
 def _whole(entry: _Entry, name: str) -> Tensor:
-    with safe_open(entry.file, "pt") as opened:
+    with _reopened(entry) as opened:
         return opened.get_tensor(name)
 
 
@@ -132,16 +147,17 @@ def _read(entry: _Entry, name: str, start: int, stop: int) -> Tensor:
         return _whole(entry, name).reshape(1)
     row = math.prod(entry.shape[1:])
     first = start // row
-    with safe_open(entry.file, "pt") as opened:
+    with _reopened(entry) as opened:
         rows = opened.get_slice(name)[first : -(-stop // row)]
     return rows.reshape(-1)[start - first * row : stop - first * row]
 
 
-def _entry(file: Path, opened: Any, name: str) -> _Entry:
+def _entry(file: Path, stamp: tuple[int, int], opened: Any, name: str) -> _Entry:
     part = opened.get_slice(name)
     shape = tuple(part.get_shape())
     # The library names dtypes in its own way, and an empty slice tells torch's.
-    return _Entry(file, shape, (part[:0] if shape and shape[0] else opened.get_tensor(name)).dtype)
+    dtype = (part[:0] if shape and shape[0] else opened.get_tensor(name)).dtype
+    return _Entry(file, shape, dtype, stamp)
 
 
 def _files(source: Path) -> list[Path]:

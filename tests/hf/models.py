@@ -91,8 +91,8 @@ def train_both(state, apply, model, loss_of=text_loss, steps=2):
         optimizer.step()
         torch.testing.assert_close(metrics.loss.float(), loss.detach())
     whole = fz.full_params(state)
-    for name, weight in model.named_parameters():
-        torch.testing.assert_close(whole[name], weight.detach(), msg=lambda text, at=name: f"{at}: {text}")
+    trained = {name: x.detach() for name, x in model.named_parameters() if x.requires_grad}
+    torch.testing.assert_close({name: whole[name] for name in trained}, trained)
     return state
 
 

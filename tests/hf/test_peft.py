@@ -11,6 +11,7 @@ import fzero as fz
 from fzero import hf
 from tests.hf import models
 from tests.hf.models import assert_holds, assert_same_folders, model_class, saved, start, train_both
+from tests.support import TIGHT, chain
 
 LINEAR = {"r": 2, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"}
 ON_EXPERTS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -62,3 +63,31 @@ def check_method(method, folder):
 @pytest.mark.parametrize("method", METHODS)
 def test_a_method_starts_trains_saves_and_merges_as_in_peft(ranks, method, tmp_path):
     ranks(2, check_method, method, tmp_path)
+
+
+def test_prepare_changes_the_base_and_steps_run_all_of_it_in_training_mode(tmp_path):
+    modes = []
+
+    def prepare(model):
+        model.gradient_checkpointing_enable()
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda layer, _: modes.append(layer.training))
+
+    params, apply = hf.from_pretrained(saved("llama", tmp_path), peft=LoraConfig(**LINEAR), prepare=prepare)
+    fz.make_step(chain(3, **TIGHT), lambda p, n: models.text_loss(apply.bind(p), n))(start(params), 0)
+    assert modes == [True, True]  # the forward, and its recomputation
+
+
+def check_adapter_beside_its_base(folder):
+    source = saved("llama", folder / "source")
+    models.on_first_rank(lambda: adapted(source, "lora").save_pretrained(source))
+    params, apply = hf.from_pretrained(source)
+    state, model = start(params), model_class("llama").from_pretrained(source)
+    assert_holds(state, model)
+    model.set_adapter("default")
+    hf.save_pretrained(folder / "ours", train_both(state, apply, model), apply)
+    models.on_first_rank(lambda: model.save_pretrained(folder / "theirs"))
+    assert_same_folders(folder / "ours", folder / "theirs")
+
+
+def test_an_adapter_in_the_folder_of_its_base_is_loaded_as_transformers_does(ranks, tmp_path):
+    ranks(2, check_adapter_beside_its_base, tmp_path)
