@@ -121,7 +121,7 @@ def assert_same_logs(ours, theirs, tolerance=1e-4):
     assert any(line.get("grad_norm", 0) > 0 for line in theirs)
     assert len(ours) == len(theirs)
     for own, expected in zip(ours, theirs, strict=True):
-        assert own == pytest.approx(expected, abs=tolerance, nan_ok=True)
+        assert own == pytest.approx(expected, abs=tolerance, nan_ok=True), (own, expected)
 
 
 def weights(model):

@@ -68,6 +68,7 @@ def check_best(folder, lora, only_model):
     if only_model:
         resumed = [make(type(each), folder / name) for each, name in ((ours, "ours"), (theirs, "theirs"))]
         for trainer in resumed:
+            torch.manual_seed(0)  # such a checkpoint has no generators
             trainer.train(resume_from_checkpoint=True)
         runs.assert_same_logs(*map(logs, resumed))
     else:

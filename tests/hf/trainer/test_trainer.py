@@ -215,7 +215,7 @@ def check_seq2seq(folder, lora):
         return kind(model, args, runs.collator(), data, data[:7], runs.tokenizer(), compute_metrics=record)
 
     ours, theirs = train_both(Seq2SeqTrainer, make, folder)
-    assert decoded[0] == decoded[1] and len(decoded[1]) == 7
+    assert decoded[0] == decoded[1] and len(decoded[1]) == 7, decoded
     assert (ours.predict(data[:3]).predictions == theirs.predict(data[:3]).predictions).all()
 
 

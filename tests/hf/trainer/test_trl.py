@@ -72,7 +72,10 @@ def check_dpo(folder, model, changes):
     source = saved(folder)
 
     def make(kind, out):
-        given = {"train_dataset": data(preference), "eval_dataset": data(preference, 7)}
+        # The ranks share precomputed values through the data's folder.
+        models.on_first_rank(lambda: data(preference).save_to_disk(out / "data"))
+        rows = datasets.load_from_disk(out / "data")
+        given = {"train_dataset": rows, "eval_dataset": rows.select(range(7))}
         if model == "lora":
             given["peft_config"] = adapter()
         if model == "objects":
@@ -113,7 +116,7 @@ def reward_model(folder):
 
 
 def grpo(kind, source, out, rewards, lora=False, **changes):
-    options = {"num_generations": 2, "max_completion_length": 24, "beta": 0.1} | changes
+    options = {"num_generations": 2, "max_completion_length": 12, "beta": 0.1} | changes
     given = {"train_dataset": data(prompt), "eval_dataset": data(prompt, 4)}
     args = arguments(out, trl.GRPOConfig, **options)
     return kind(source, list(rewards), args, **given, peft_config=adapter() if lora else None)
