@@ -19,8 +19,8 @@ def adapt(accelerator: Any, take_frozen: Callable[[nn.Module], None]) -> None:
     def prepare_model(model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         if not evaluation_mode:
             raise FzeroError(
-                f"this trainer prepares a {type(model).__name__} for training by itself, and hf.sharded trains "
-                "only trainer.model, in Trainer's own loop; for a frozen model, use "
+                f"this trainer prepares a {type(model).__name__} for training by itself, and hf.sharded "
+                "trains only trainer.model, in Trainer's own loop; for a frozen model, use "
                 "accelerator.prepare_model(model, evaluation_mode=True)"
             )
         take_frozen(model)

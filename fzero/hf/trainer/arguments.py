@@ -7,6 +7,7 @@ from torch import nn
 
 from fzero.comm import job
 from fzero.errors import FzeroError
+from fzero.nn.quantised import is_quantised
 
 _IN_LAYOUT = "the layout shards the model, so leave it out"
 _FULL_EVAL = "it would cast a whole model; bf16=True and fp16=True also apply to evaluation"
@@ -22,7 +23,7 @@ _REFUSED = {
     "torch_compile": "compile the model's blocks instead, with block.compile()",
     "use_liger_kernel": "its kernels read the memory of weights, which sharded ones lack; leave it out",
     "save_on_each_node": "a checkpoint needs an output_dir that all ranks share",
-    "enable_jit_checkpoint": "it saves in the middle of a step, on the ranks that got a signal; use save_steps",
+    "enable_jit_checkpoint": "it saves within a step, on only the ranks that got a signal; use save_steps",
     "use_vllm": "leave it out, and the model generates by itself",
     "use_transformers_continuous_batching": "leave it out, and the model uses generate()",
     "activation_offloading": "it ends before fzero's backward begins; use gradient_checkpointing",
@@ -46,8 +47,8 @@ def check_arguments(args: Any) -> None:
             raise FzeroError(f"hf.sharded cannot honour {name} in model_init_kwargs: leave it out")
     if args.n_gpu > 1:
         raise FzeroError(
-            f"this process sees {args.n_gpu} GPUs, and hf.sharded needs a process for each; launch the script "
-            "with torchrun, or set CUDA_VISIBLE_DEVICES to one"
+            f"this process sees {args.n_gpu} GPUs, and hf.sharded needs a process for each; launch the "
+            "script with torchrun, or set CUDA_VISIBLE_DEVICES to one"
         )
     if args.world_size != job.world_size():
         raise FzeroError(
@@ -57,7 +58,7 @@ def check_arguments(args: Any) -> None:
 
 
 def check_model(model: nn.Module) -> None:
-    if any(getattr(each, "hf_quantizer", None) is not None for each in model.modules()):
+    if getattr(model, "is_quantized", False) or any(map(is_quantised, model.parameters())):
         raise FzeroError(
             "hf.sharded does not take a quantised model; load it without quantization_config, or write the "
             "loop with hf.from_pretrained"

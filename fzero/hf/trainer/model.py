@@ -7,6 +7,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ from fzero.api.rechain import rechain
 from fzero.api.unshard import whole_leaf
 from fzero.errors import FzeroError
 from fzero.hf.saving import save_pretrained
+from fzero.hf.trainer.moved import forward_to
 from fzero.hf.trainer.weights import LiveWeight
 from fzero.layout.deferred import computed
 from fzero.layout.formulas import dense_meta
@@ -106,7 +108,7 @@ class ShardedModel:
         return [path for path, weight in self.module.named_parameters() if weight.requires_grad]
 
     def shard(self, tx: Transform, *, donate: bool = True) -> None:
-        """Moves the module's weights into a new state. `donate` also empties other references to them."""
+        """Moves the module's weights into a new state. With `donate`, other references follow them."""
         self.unshard()
         held = self._held()
         caches = [(place, computed(place.tensor.detach())) for place in self._caches()]
@@ -123,6 +125,9 @@ class ShardedModel:
             live[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
             self._paths[old] = self._paths[live[id(old)]] = path
         _replace(self.module, live)
+        if donate:
+            for path, old in held.items():
+                forward_to(old, partial(self._present, path))
         self._weights = self._held()
         handlers: dict[str, Callable[..., Any]] = dict.fromkeys(_NEED_WHOLE, self._when_whole)
         handlers |= {"forward": self._forward, "generate": self._generate}
@@ -199,7 +204,7 @@ class ShardedModel:
             save_pretrained(folder, self.state, apply, **options)
 
     def _forward(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_lent:
+        if self.is_sharded and not self.is_lent:
             return self._evaluate(lambda: self._forward(own, *args, **kwargs), gather_once=False)
         if self.settings.autocast is None:
             return own(*args, **kwargs)
@@ -257,6 +262,12 @@ class ShardedModel:
             return nullcontext()
         # The cache would keep a cast of each fp32 weight, and so the whole model.
         return torch.autocast(self.settings.device.type, self.settings.autocast, cache_enabled=False)
+
+    def _present(self, path: str) -> Tensor:
+        tensors = self._weights if self.is_sharded else self._held()
+        if path not in tensors:
+            raise FzeroError(f"this tensor was {path!r}, which the model no longer has")
+        return tensors[path]
 
     def _held(self) -> dict[str, Tensor]:
         caches = {id(place.tensor) for place in self._caches()}

@@ -33,8 +33,8 @@ class OptimizerRules:
             raise FzeroError(f"hf.sharded cannot shard the optimizer {kind}; pass a plain torch optimizer")
         if any(float(state.get("step", 1)) for state in optimizer.state.values() if state):
             raise FzeroError(
-                f"this {kind} has taken steps, and hf.sharded would lose its state; pass a new optimizer, and "
-                "resume with resume_from_checkpoint"
+                f"this {kind} has taken steps, and hf.sharded would lose its state; pass a new optimizer, "
+                "and resume with resume_from_checkpoint"
             )
         optimizer.state.clear()
         self.optimizer, self._labels = optimizer, dict.fromkeys(trained, _UNOPTIMIZED)

@@ -88,7 +88,7 @@ def check_afterwards(folder, lora):
         given.append(load(source, lora))
         return trainer_of(kind, given[-1], out)
 
-    ours, theirs = train_both(Trainer, make, folder)
+    ours, _ = train_both(Trainer, make, folder)
     expected, model = (each.eval() for each in given)
     assert model is ours.model
     prompt = torch.tensor([runs.tokens(fz.rank())])

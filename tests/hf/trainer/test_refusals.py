@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import GradientState
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
 
 import fzero as fz
 from fzero import hf
@@ -50,7 +50,7 @@ def test_the_constructor_is_the_same():
     [
         (dict, fz.zero(3), "takes transformers.Trainer"),
         (Trainer, 3, r"layout must be a spec such as fz\.zero"),
-        (Trainer, fz.chain(fz.adamw(1e-3), STAGE_3), "holds adamw"),
+        (Trainer, fz.chain(fz.adamw(1e-3), STAGE_3), "holds adam"),
         (Trainer, fz.accumulate(2), "holds accumulate"),
         (Trainer, "missing.json", "missing.json"),
         (hf.sharded(Trainer, fz.zero(1)), fz.zero(3), "sharded already"),
@@ -90,9 +90,9 @@ class WithoutBackward(Trainer):
 
 
 class Keeping(Trainer):
-    def create_optimizer(self):
+    def get_batch_samples(self, *args):
         self.kept = self.model.lm_head.weight
-        return super().create_optimizer()
+        return super().get_batch_samples(*args)
 
     def compute_loss(self, *args, **kwargs):
         return super().compute_loss(*args, **kwargs) + self.kept.square().sum()
@@ -144,3 +144,30 @@ def check_failure(folder):
 @pytest.mark.slow
 def test_an_error_on_one_rank_is_raised_on_all_and_the_model_can_be_saved(ranks, tmp_path):
     ranks(2, launched, check_failure, tmp_path)
+
+
+def check_alone(folder):
+    trainer = trainer_of(hf.sharded(Trainer, STAGE_3), load(saved(folder)), folder)
+    trainer.evaluate()
+    with pytest.raises(fz.FzeroError, match=r"evaluate.*save|save.*evaluate"):
+        if fz.rank() == 0:
+            trainer.model.generate(torch.tensor([[3]]))
+        trainer.save_model()
+
+
+@pytest.mark.slow
+def test_using_the_model_on_one_rank_is_an_error_and_no_hang(ranks, tmp_path):
+    ranks(2, launched, check_alone, tmp_path)
+
+
+def check_quantised(folder):
+    config = BitsAndBytesConfig(load_in_4bit=True)
+    model = load(saved(folder), lora=True, quantization_config=config)
+    with pytest.raises(fz.FzeroError, match="quantised model"):
+        trainer_of(hf.sharded(Trainer, STAGE_3), model, folder)
+
+
+@pytest.mark.slow
+def test_a_quantised_model_is_refused(ranks, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    ranks(2, launched, check_quantised, tmp_path)

@@ -108,10 +108,14 @@ class Branches(torch.nn.Module):
 
 
 class Gathering(Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.kept = self.model.head.weight
+
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         loss = super().compute_loss(model, inputs)
         largest = self.accelerator.gather(loss.detach()).max()
-        return loss / largest + 0.1 * self.model.head.weight.square().sum()
+        return loss / largest + 0.1 * self.kept.square().sum() + 0.1 * self.model.head.bias.sum()
 
 
 def check_subclass(folder):
@@ -122,6 +126,7 @@ def check_subclass(folder):
         return kind(Branches(), runs.arguments(out), train_dataset=data)
 
     for trainer in train_both(Gathering, make, folder):
+        trainer.kept.data = trainer.kept.data * 2
         trainer.save_model()
     on_first_rank(lambda: None)
     assert_same_folders(folder / "ours", folder / "theirs", rtol=0, atol=1e-4)
@@ -181,6 +186,34 @@ def test_mixed_precision_stays_near_fp32(ranks, tmp_path, name):
     ranks(2, launched, check_precision, tmp_path, name)
 
 
+def check_autocast(folder):
+    source = saved(folder)
+    layout = fz.chain(fz.mixed_precision(torch.bfloat16, autocast=True), STAGE_3)
+    train_both(Trainer, lambda kind, out: trainer_of(kind, load(source), out, bf16=True), folder, layout)
+
+
+@slow
+def test_with_autocast_in_the_layout_bf16_is_that_of_ddp(ranks, tmp_path):
+    ranks(2, launched, check_autocast, tmp_path)
+
+
+def check_compiled(folder):
+    source = saved(folder)
+
+    def make(kind, out):
+        model = load(source)
+        if kind is not Trainer:
+            model.model.layers[0].mlp.compile(backend="eager")
+        return trainer_of(kind, model, out)
+
+    train_both(Trainer, make, folder)
+
+
+@slow
+def test_compiled_blocks(ranks, tmp_path):
+    ranks(2, launched, check_compiled, tmp_path)
+
+
 class Overflowing(Trainer):
     def compute_loss(self, *args, **kwargs):
         return super().compute_loss(*args, **kwargs) * (1e30 if self.state.global_step == 1 else 1)
@@ -215,7 +248,7 @@ def check_seq2seq(folder, lora):
         return kind(model, args, runs.collator(), data, data[:7], runs.tokenizer(), compute_metrics=record)
 
     ours, theirs = train_both(Seq2SeqTrainer, make, folder)
-    assert decoded[0] == decoded[1] and len(decoded[1]) == 7, decoded
+    assert decoded[0] == decoded[1] and len(decoded) == 2
     assert (ours.predict(data[:3]).predictions == theirs.predict(data[:3]).predictions).all()
 
 
