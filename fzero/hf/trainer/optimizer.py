@@ -72,7 +72,7 @@ class OptimizerRules:
                     f"{name} of the optimizer's group {index} went from {value} to {groups[index][name]} "
                     "during training, which hf.sharded cannot follow; keep it constant"
                 )
-        values = {}
+        values: dict[str, float] = {}
         for index, name in self._varying:
             values |= _numbered(index, name, groups[index][name])
         return values

@@ -48,7 +48,11 @@ def subclass(trainer_class: Any, layout: Any) -> Any:
         self._fzero_model()  # DPO and KTO may run the model within their constructors
         return super(made, self)._precompute_ref_logps(*args, **kwargs)
 
-    members = {"__init__": construct, "__doc__": trainer_class.__doc__, "_fzero_layout": layout_of(layout)}
+    members: dict[str, Any] = {
+        "__init__": construct,
+        "__doc__": trainer_class.__doc__,
+        "_fzero_layout": layout_of(layout),
+    }
     if hasattr(trainer_class, "_precompute_ref_logps"):
         members["_precompute_ref_logps"] = precompute
     made: Any = type(trainer_class.__name__, bases, members)

@@ -101,8 +101,8 @@ def _dispatch(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     # Two views of one leaf must share its copy, or a write to one would be lost.
     wholes = {(x.owner, x.path): x.owner.read(x.path) for x in live}
     real = [view_like(wholes[x.owner, x.path], x._view) if isinstance(x, LiveWeight) else x for x in leaves]
-    real_args, real_kwargs = structure.unflatten(real)
-    result = func(*real_args, **real_kwargs)
+    arguments: Any = structure.unflatten(real)
+    result = func(*arguments[0], **arguments[1])
     targets = [
         args[at] if at < len(args) else kwargs.get(name) for at, name in written_arguments(func).items()
     ]
