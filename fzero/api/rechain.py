@@ -11,17 +11,21 @@ from fzero.comm.calls import collective
 from fzero.errors import FzeroError
 from fzero.layout.tree import Leaf, Tree
 from fzero.lowering.plan import Plan
+from fzero.lowering.rules import BoundRule
 from fzero.state.redistribute import SHARES, WHOLE, redistribute
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
 from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState, store_of
+from fzero.state.traits import check_shared_memory
 from fzero.storage.device import widest_dtype
 from fzero.transforms.hyperparams import check_values
-from fzero.transforms.optimizers import SLOTS
 from fzero.transforms.partition import as_mask, select
+from fzero.transforms.protocol import Rule
 from fzero.transforms.recipe import Transform, recipe_of
 from fzero.update.starting import start_missing
+
+Slot = tuple[str, str]  # a path, and the name of a slot
 
 
 @collective("rechain")
@@ -58,12 +62,12 @@ def rechain(tx: Transform, state: TrainState, *, trainable: Any = None) -> Train
         new = Store(topology, history)
     same_scaler = plan.precision.loss_scale == old.plan.precision.loss_scale
     new.counters = old.counters if same_scaler else new.counters._replace(step=old.counters.step)
-    carried = [key for key, tensor in new.tensors.items() if _carries_over(old, new, tensor)]
+    sources = _sources(old.plan, plan)
     with torch.no_grad():
-        for key in carried:
-            _copy(old, old.tensors[key], new, new.tensors[key])
+        for key, source in sources.items():
+            _copy(old, old.tensors[source], new, new.tensors[key])
     new.stale = True
-    start_missing(new, {key: old.history.births.get(key, 0) for key in carried})
+    start_missing(new, {key: old.history.births.get(source, 0) for key, source in sources.items()})
     return TrainState(new, state.extra)
 
 
@@ -85,16 +89,28 @@ def _with_trainable(tree: Tree, trainable: Any) -> Tree:
             else replace(leaf, kind="trained" if leaf.path in chosen else "frozen")
         )
 
-    return replace(tree, leaves=tuple(map(marked, tree.leaves)))
+    check_shared_memory(leaves := tuple(map(marked, tree.leaves)))
+    return replace(tree, leaves=leaves)
 
 
-def _carries_over(old: Store, new: Store, tensor: LogicalTensor) -> bool:
-    source = old.tensors.get((tensor.path, tensor.slot))
-    if source is None or source.shape != tensor.shape:
-        return False
-    if tensor.slot in SLOTS:  # Adam's `mu` is not Lion's
-        return len({type(store.plan.group_of[tensor.path].optimizer) for store in (old, new)}) == 1
-    return True
+def _sources(old: Plan, new: Plan) -> dict[Slot, Slot]:
+    """For each tensor of the new state that carries over, its place in the old one."""
+    sources = {(path, "param"): (path, "param") for path in new.locations}
+    for path in filter(old.group_of.__contains__, new.group_of):
+        for bound in new.group_of[path].rules:
+            before, after = (_namesakes(plan, path, bound.rule) for plan in (old, new))
+            if len(before) > 1 or len(after) > 1:  # only their arguments can tell them apart
+                before = [each for each in before if each.rule == bound.rule]
+            if len(before) == 1:
+                held = {(field.key, field.shape): field for field in old.rule_forms[before[0]][path].fields}
+                for field in new.rule_forms[bound][path].fields:
+                    if source := held.get((field.key, field.shape)):
+                        sources[field.path, field.slot] = source.path, source.slot
+    return sources
+
+
+def _namesakes(plan: Plan, path: str, rule: Rule) -> list[BoundRule]:
+    return [x for x in plan.group_of[path].rules if (type(x.rule), x.rule.name) == (type(rule), rule.name)]
 
 
 def _copy(old: Store, source: LogicalTensor, new: Store, target: LogicalTensor) -> None:

@@ -39,7 +39,8 @@ def load(
         tag: The checkpoint to take instead of the newest.
         missing_ok: Returns `like` if there is no checkpoint at all, so that one call starts or resumes a run.
         strict: False allows leaves and optimizers to differ. What the checkpoint lacks comes from `like`.
-        only_weights: Keeps the moments, the counters, the seed and `extra` of `like`, as for fine-tuning.
+        only_weights: Keeps the built-in moments, the counters, the seed and `extra` of `like`, as for
+            fine-tuning. Other rules start afresh.
         donate: Consumes `like` and reuses its memory, so that there need not be room for two states, but
             for frozen leaves that are loaded. The files are read twice, to check them first.
 
@@ -153,5 +154,5 @@ def _restore_counters(store: Store, checkpoint: Checkpoint, hyperparams: dict[st
         seed=saved.get("seed", store.history.seed),
         calls=saved["calls"],
         rounds=rounds or store.history.rounds,
-        hyperparams={**store.history.hyperparams, **hyperparams},
+        hyperparams=hyperparams,
     )

@@ -21,7 +21,6 @@ from fzero.transforms.protocol import Rule
 from fzero.transforms.tile import Tile
 
 Key = tuple[Hashable, ...]  # the way to one leaf of a pytree
-_TRIAL_NUMEL = 4096
 
 
 class StateField(NamedTuple):
@@ -84,13 +83,18 @@ def find_forms(
     return forms
 
 
+def _trial_numel(rule: Rule, leaf: Leaf) -> int:
+    """Functions may have been written for whole shares, so a leaf that fits in one tile is whole for them."""
+    return min(leaf.numel, 1 << 18 if isinstance(rule, FunctionRule) else 64)
+
+
 def _trial(rule: Rule, leaves: Sequence[Leaf], dtypes: Mapping[str, torch.dtype]) -> object:
     """The rule's state for stand-in weights: only its structure, shapes and dtypes matter."""
 
     def attempt(device: str) -> object:
         params = {}
         for leaf in leaves:
-            shape = (min(leaf.numel, _TRIAL_NUMEL),) if rule.scope == "element" else leaf.shape
+            shape = (_trial_numel(rule, leaf),) if rule.scope == "element" else leaf.shape
             params[leaf.path] = torch.ones(shape, dtype=dtypes[leaf.path], device=device)
         return rule.init(
             whole_tile(rule, leaves, params, Clock(torch.zeros((), dtype=torch.int64, device="cpu"), {}))
@@ -129,7 +133,7 @@ def _field(
     dtype = widest if x.dtype == torch.float64 else x.dtype
     if rule.scope != "element" or x.ndim != 1:
         return StateField(key, path, slot, tuple(x.shape), dtype, per_element=False)
-    if len(x) != min(leaves[path].numel, _TRIAL_NUMEL):
+    if len(x) != _trial_numel(rule, leaves[path]):
         raise FzeroError(
             f"the state {slot!r} of {path!r} has shape {tuple(x.shape)}, but a state of one dimension must "
             "be shaped like the weights that `init` was given"

@@ -97,7 +97,7 @@ class AddNoise(Rule):
     seed: int
 
     def update(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Tensor, Any]:
-        number = tile.clock.step.to(widest_dtype(updates.device)) + 1
+        number = tile.step.to(widest_dtype(updates.device)) + 1
         variance = tile.value(self.eta) / number ** tile.value(self.gamma)
         return add_scaled(updates, torch.randn_like(updates), variance.sqrt()), state
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fzero._torch import shares_memory
 from fzero.errors import FzeroError
 from fzero.layout.nodes import map_tree
 from fzero.optim import torch_trial
@@ -72,6 +73,8 @@ class TorchRule(Rule):
                 counter.table(optimizer)[counter.key] = python[counter.owner][counter.key]
         optimizer.param_groups[0].update(values)
         optimizer.step()
+        if not shares_memory(param, weight):  # it has assigned to `.data`
+            weight.copy_(param.detach())
         own = optimizer.state.pop(param, {})
         python = {"started": True, "state": {key: x for key, x in own.items() if isinstance(x, int | float)}}
         for counter in self.counters:
@@ -121,16 +124,23 @@ def from_torch(
     options |= {name: _numbers(value, start) for name, value in varying.items()}
     if "lr" in varying and not options["lr"]:
         options["lr"] = 1e-3  # a warm-up starts at 0, which some constructors refuse
+    # At the tiny rate with which a warm-up starts, a trial would see nothing.
+    tried = options | (
+        {"lr": max(options["lr"], 1e-3)}
+        if isinstance(options.get("lr"), float) and options["lr"] >= 0
+        else {}
+    )
     rule = TorchRule(
         cls,
         tuple(options.items()),
         tuple(varying.items()),
         lr if "lr" in varying or isinstance(lr, int | float) else None,
-        torch_trial.find_counters(cls, options, list(varying)),
+        torch_trial.find_counters(cls, tried, list(varying)),
         "leaf",
         cls.__name__.lower(),
     )
-    torch_trial.check(rule, cls, options, elementwise=elementwise)
+    torch_trial.check(replace(rule, options=tuple(tried.items())), cls, tried, elementwise=elementwise)
+    torch_trial.check_zeros(rule, cls, [name for name in varying if options[name] == 0])
     return replace(rule, scope="element") if elementwise else rule
 
 

@@ -66,6 +66,22 @@ def check(rule: Any, cls: type[Optimizer], options: Mapping[str, Any], *, elemen
     raise FzeroError(f"from_torch: {cls.__name__} cannot be a rule, as {reason}")
 
 
+def check_zeros(rule: Any, cls: type[Optimizer], names: Sequence[str]) -> None:
+    """A hyperparameter that starts at 0 must not later call for more state, as SGD's momentum does."""
+
+    def keys(values: Mapping[str, float]) -> set[object]:
+        with _refusing(cls):
+            return set(
+                flatten_state(rule, rule.step(_weights(1)[0].detach(), _gradient(0, 0), None, values))[0]
+            )
+
+    for name in names:
+        if keys({name: 0.5}) != keys({}):
+            raise FzeroError(
+                f"from_torch: {cls.__name__} keeps no state for a {name} of 0, so start it above 0"
+            )
+
+
 @contextmanager
 def _refusing(cls: type[Optimizer]) -> Iterator[None]:
     try:

@@ -23,7 +23,7 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 def check_traits(leaves: Sequence[Leaf], tensors: Mapping[str, Tensor]) -> None:
     for leaf in leaves:
         _check_carried(leaf)
-    _check_shared_memory(leaves)
+    check_shared_memory(leaves)
     if reordered := [path for path, tensor in tensors.items() if _is_channels_last(tensor)]:
         _warn(
             f"the state holds channels_last weights such as {reordered[0]!r} in contiguous order, with the "
@@ -42,7 +42,7 @@ def _check_carried(leaf: Leaf) -> None:
             _warn(f"the loss does not see the attribute {taken[0]!r} of {leaf.path!r}; give it another name")
 
 
-def _check_shared_memory(leaves: Sequence[Leaf]) -> None:
+def check_shared_memory(leaves: Sequence[Leaf]) -> None:
     """A state gives each leaf its own memory, so the update of one no longer reaches the other."""
     kinds, followers = {leaf.path: leaf.kind for leaf in leaves}, []
     for leaf in leaves:

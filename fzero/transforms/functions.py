@@ -42,7 +42,7 @@ class FunctionRule(Rule):
         return state
 
     def update(self, updates: Any, state: Any, tile: Tile) -> tuple[Any, Any]:
-        loss = [tile.loss.clone()] if self.with_loss else []
+        loss = [tile.loss] if self.with_loss else []
         result = self.update_fn(self._by_path(updates, tile), state, self._by_path(tile.params, tile), *loss)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise FzeroError(

@@ -1,7 +1,7 @@
 """The built-in optimizers: their hyperparameters, their state, and the fused kernels that they call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,12 +37,18 @@ class Optimizer(FusedRule):
         dtype = None if tile.params.is_complex() else self.state_dtype
         return {slot: torch.zeros_like(tile.params, dtype=dtype) for slot in self.slots}
 
+    @property
+    def decays_gradient(self) -> bool:
+        """Whether the decay is added to the gradient, rather than taken from the weights."""
+        return False
+
     def update(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Tensor, Any]:
-        on, lists, keywords = self._copies(updates, state, tile)
-        if self.layerwise:
-            self.moments(on, lists, **keywords)
-        self.apply(on, lists, tile.totals[0] if self.layerwise else None, **keywords)
-        return on["master"][0].sub_(tile.params), {slot: tensors[0] for slot, tensors in lists.items()}
+        # The kernel moves zeros, as a small update would be rounded away on the weights themselves.
+        keywords, moved = self.keywords(tile.clock, tile.count, 1.0), torch.zeros_like(tile.params)
+        decay, lists = tile.params * keywords["weight_decay"], _copied(state)
+        grad = updates + decay * keywords["grad_scale"] if self.decays_gradient else updates
+        self.apply({"master": [moved], "grad": [grad]}, lists, None, **keywords)
+        return moved if self.decays_gradient else moved - decay * keywords["lr"], _unlisted(lists)
 
     def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
         return {
@@ -52,13 +58,13 @@ class Optimizer(FusedRule):
             "grad_scale": -grad_scale if self.maximize else grad_scale,
         }
 
-    def _copies(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Operands, Operands, dict[str, Any]]:
-        lists = {slot: [tensor.clone()] for slot, tensor in state.items()}
-        return (
-            {"master": [tile.params.clone()], "grad": [updates]},
-            lists,
-            self.keywords(tile.clock, tile.count, 1.0),
-        )
+
+def _copied(state: Mapping[str, Tensor]) -> Operands:
+    return {slot: [tensor.clone()] for slot, tensor in state.items()}
+
+
+def _unlisted(lists: Operands) -> dict[str, Tensor]:
+    return {slot: tensors[0] for slot, tensors in lists.items()}
 
 
 @dataclass(frozen=True)
@@ -71,6 +77,10 @@ class SGD(Optimizer):
     @property
     def slots(self) -> tuple[str, ...]:
         return ("momentum",) if self.momentum else ()
+
+    @property
+    def decays_gradient(self) -> bool:
+        return True
 
     def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
         own = {"momentum": clock.value(self.momentum), "dampening": clock.value(self.dampening)}
@@ -125,6 +135,10 @@ class Adam(Moments):
     def slots(self) -> tuple[str, ...]:
         return (*super().slots, "max_nu") if self.amsgrad else super().slots
 
+    @property
+    def decays_gradient(self) -> bool:
+        return self.decay == "gradient"
+
     def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
         found = super().keywords(clock, count, grad_scale) | {"decoupled": self.decay != "gradient"}
         if self.decay == "after":
@@ -152,8 +166,15 @@ class Lamb(Moments):
     eps_inside_sqrt: bool
 
     def measure(self, updates: Tensor, state: Any, tile: Tile) -> Sequence[Tensor]:
-        on, lists, keywords = self._copies(updates, state, tile)
-        return [self.moments(on, lists, **keywords)]
+        on = {"master": [tile.params], "grad": [updates]}
+        return [self.moments(on, _copied(state), **self.keywords(tile.clock, tile.count, 1.0))]
+
+    def update(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Tensor, Any]:
+        on, lists = {"master": [tile.params.clone()], "grad": [updates]}, _copied(state)
+        keywords = self.keywords(tile.clock, tile.count, 1.0)
+        self.moments(on, lists, **keywords)
+        self.apply(on, lists, tile.totals[0], **keywords)
+        return on["master"][0].sub_(tile.params), _unlisted(lists)
 
     def keywords(self, clock: Clock, count: Tensor, grad_scale: Tensor | float) -> dict[str, Any]:
         own = {"eps_inside_sqrt": self.eps_inside_sqrt, "bounds": tuple(map(clock.value, self.trust_bounds))}

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor
 
 from fzero.errors import FzeroError
-from fzero.layout.nodes import dotted, flatten
-from fzero.layout.tree import Leaf, no_match
+from fzero.layout.nodes import dotted, unmark
+from fzero.layout.tree import MARKS, Leaf, no_match
 from fzero.transforms.protocol import Rule, rules_of
 from fzero.transforms.recipe import Transform, spell
 
@@ -45,7 +45,8 @@ def as_mask(owner: str, mask: Any) -> Mask:
     """From a glob or several, a function of path and shape, a boolean, or a pytree of booleans."""
     if callable(mask):
         return _leaf_function(owner, mask)
-    keys, values, _ = flatten(tuple(mask) if isinstance(mask, set | frozenset) else mask)
+    leaves, _ = unmark(sorted(mask, key=str) if isinstance(mask, set | frozenset) else mask, MARKS)
+    keys, values = [leaf.key for leaf in leaves], [leaf.value for leaf in leaves]
     if values and all(isinstance(value, str) for value in values) and not isinstance(mask, Mapping):
         return tuple(values)
     if values and all(isinstance(value, bool) for value in values):

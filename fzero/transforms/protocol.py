@@ -23,11 +23,12 @@ class Rule(Transform):
     One named `lr` is reported as `metrics.lr`.
 
     Attributes:
-        name: under which its state appears in `opt_state` and in checkpoints.
+        name: under which its state appears in `opt_state` and in checkpoints; by default its class's.
         scope: what one call sees. "element" is a flat tile of one leaf, and needs no communication. "leaf" is
             a whole leaf, on one of the ranks that share it. "tree" is all its leaves, in dicts by path.
         pools: whether `tile.totals` are summed over all the rule's leaves, and not over one.
         pure: a promise that it neither writes to its arguments nor draws random numbers, which saves copies.
+        seed: changes the numbers that it draws.
 
     >>> from dataclasses import dataclass
     >>> @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Rule(Transform):
     scope: Scope = "element"
     pools = False
     pure = False
+    seed = 0
+
+    def __init_subclass__(cls) -> None:
+        if cls.name == Rule.name:
+            cls.name = cls.__name__.lower()
 
     def init(self, tile: Tile) -> Any:
         """The first state: a pytree of tensors and numbers, whose shapes never change.

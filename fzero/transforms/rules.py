@@ -78,7 +78,7 @@ def ema(decay: Scalar, *, name: str = "ema") -> Transform:
 @dataclass(frozen=True)
 class Muon(Rule):
     name, scope, pure = "muon", "leaf", True
-    learning_rate: Scalar
+    learning_rate: Scalar  # not `lr`: `metrics.lr` is that of the optimizer beside it
     weight_decay: Scalar
     momentum: Scalar
     nesterov: bool

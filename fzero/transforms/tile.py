@@ -50,6 +50,11 @@ class Tile:
     wrapped: Callable[[Transform, Tensor, Tensor | None], Tensor] | None = field(default=None, repr=False)
 
     @property
+    def step(self) -> Tensor:
+        """How many updates the run has applied, which is what schedules see."""
+        return self.clock.step
+
+    @property
     def loss(self) -> Tensor:
         """This step's mean loss, over all microbatches and ranks."""
         if self.clock.loss is None:
@@ -77,6 +82,8 @@ class Tile:
         """This tile's part of the leaf's `sum(dims, keepdim=True)`, or without `dims` of its `sum()`."""
         if dims is None or not self.shape:
             return values.sum()
+        if not all(-len(self.shape) <= dim < len(self.shape) for dim in dims):
+            raise FzeroError(f"tile.sum: {self.path!r} has shape {self.shape}, and so no dims {list(dims)}")
         summed = {dim % len(self.shape) for dim in dims}
         total = values.new_zeros([1 if dim in summed else size for dim, size in enumerate(self.shape)])
         boxes = list(self._boxes())

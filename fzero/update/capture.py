@@ -10,7 +10,11 @@ from fzero.transforms.recipe import CaptureUpdate
 
 
 def captures(store: Store) -> bool:
-    return CaptureUpdate in store.plan.recipe.settings and store.device.type == "cuda"
+    return (
+        CaptureUpdate in store.plan.recipe.settings
+        and store.device.type == "cuda"
+        and not store.plan.offloads
+    )
 
 
 class Replay:

@@ -29,8 +29,10 @@ def prepare_fused(
         if skip.item():
             return lambda: None
         ready = {launch: optree.tree_map(_number, each | {"skip": None}) for launch, each in ready.items()}  # type: ignore[arg-type,misc]
+    for launch, keywords in ready.items():
+        _check(store, launch, keywords)
     # A graph that holds a collective, as LAMB's would, keeps NCCL from shutting down.
-    elif ready and captures(store) and (store.topology.alone or not _layerwise(ready)):
+    if ready and captures(store) and (store.topology.alone or not _layerwise(ready)):
         hyperparams = store.hyperparams
 
         def run(step: Tensor, skip: Tensor, *values: Tensor) -> None:
@@ -48,6 +50,13 @@ def _keywords(
     return {
         x: x.rule.keywords(clock, clock.since(x.birth), factors[x.group]) | {"skip": skip} for x in launches
     }
+
+
+def _check(store: Store, launch: Launch, keywords: dict[str, Any]) -> None:
+    """A launch on no tensors, in which the kernel refuses bad numbers before anything is written."""
+    treespec, fields = store.plan.rule_forms[launch.bound][launch.group.paths[0]]
+    state, squares = treespec.unflatten([[] for _ in fields]), torch.zeros(0, 2, device=store.device)
+    launch.rule.apply({"master": [], "grad": []}, state, squares, **keywords)
 
 
 def _optimize(store: Store, keywords: Keywords) -> None:

@@ -10,7 +10,19 @@ from torch import Tensor
 from fzero.errors import FzeroError
 from fzero.layout.nodes import map_tree
 from fzero.storage.device import generator_states, seeded_torch
+from fzero.transforms.hyperparams import Clock
 from fzero.transforms.tile import Tile
+
+
+class Arrived(BaseException):
+    """Ends a passage at its goal, from inside however many wrappers."""
+
+
+def private(tile: Tile, params: Any) -> Tile:
+    """A tile around `params` that shares no tensor with the state, or with other tiles."""
+    step, loss = tile.clock.step.clone(), None if tile.clock.loss is None else tile.clock.loss.clone()
+    clock, totals = Clock(step, tile.clock.hyperparams, loss), [total.clone() for total in tile.totals]
+    return replace(tile, params=params, count=tile.count.clone(), clock=clock, totals=totals)
 
 
 def guarded(
@@ -28,14 +40,22 @@ def guarded(
     that `sums` over its tile cannot be padded.
     """
     device, numel = tile.params.device, len(tile.params)
+    whole_block = numel in (0, len(block))
     with seeded_torch(device, key):
         before = generator_states(device)
-        result = method(*map_tree(Tensor.clone, args), replace(tile, params=tile.params.clone()))
-        drew = not all(map(torch.equal, before, generator_states(device)))
-    if drew and sums:
-        raise FzeroError("a rule draws random numbers in `measure`; draw them in a rule before it")
-    if not drew or numel in (0, len(block)):
-        return result
+
+        def drew() -> bool:
+            return not all(map(torch.equal, before, generator_states(device)))
+
+        try:
+            result = method(*map_tree(Tensor.clone, args), private(tile, tile.params.clone()))
+            if sums and drew():
+                raise FzeroError("a rule draws random numbers in `measure`; draw them in a rule before it")
+            if whole_block or not drew():
+                return result
+        except Arrived:
+            if whole_block or not drew():
+                raise
     # The padding repeats real elements, as a sampler may refuse other values.
     index = (torch.arange(block.start, block.stop, device=device) - tile.start).clamp(0, numel - 1)
     offset = tile.start - block.start
@@ -49,6 +69,6 @@ def guarded(
     def wrapped(inner: Any, updates: Tensor, count: Tensor | None) -> Tensor:
         return pad(tile.apply(inner, crop(updates), count=count))
 
-    padded = replace(tile, start=block.start, params=pad(tile.params), wrapped=wrapped)
+    padded = replace(private(tile, pad(tile.params)), start=block.start, wrapped=wrapped)
     with seeded_torch(device, key):
         return map_tree(crop, method(*map_tree(pad, args), padded))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from fzero.transforms.hyperparams import Clock
 from fzero.transforms.protocol import wrapped_by
 from fzero.transforms.recipe import Transform
 from fzero.transforms.tile import Tile
-from fzero.update.guard import guarded
+from fzero.update.guard import Arrived, guarded
 from fzero.update.pieces import Piece, block_numel, slot_name
 from fzero.update.results import NewState, check_pair, check_state, check_updates
 
@@ -29,10 +29,6 @@ class Findings:
     totals: dict[tuple[BoundRule, str], Sequence[Tensor]] = field(default_factory=dict)
     # This rank's flat share of what a rule on whole tensors has made.
     updates: dict[tuple[BoundRule, str], Tensor] = field(default_factory=dict)
-
-
-class _Arrived(BaseException):
-    """Ends a passage at its goal, from inside however many wrappers."""
 
 
 class Passage:
@@ -54,7 +50,7 @@ class Passage:
         self._goal = goal
         try:
             self.run(gradient)
-        except _Arrived as arrived:
+        except Arrived as arrived:
             return arrived.args
         raise FzeroError(f"the rule around {goal.rule.name!r} must call tile.apply on it in every update")
 
@@ -64,7 +60,7 @@ class Passage:
         history, size = self._store.history, block_numel(self._store)
         start = tile.start - tile.start % size
         block = range(start, min(start + size, math.prod(tile.shape)))
-        key = (history.seed, history.calls, bound.index, getattr(bound.rule, "seed", 0), tile.path, start)
+        key = (history.seed, history.calls, bound.index, bound.rule.seed, tile.path, start)
         return guarded(method, args, tile, block, key, sums=method == bound.rule.measure)
 
     def initial_state(self, bound: BoundRule) -> NewState:
@@ -83,7 +79,7 @@ class Passage:
                     f"{bound.rule.name!r} sees whole tensors, so the rule around it cannot reset it"
                 )
             if bound is self._goal:
-                raise _Arrived(updates, None, None)
+                raise Arrived(updates, None, None)
             start = self._piece.start - self._location.share.start
             updates = self._findings.updates[bound, self._piece.path][start : start + len(updates)]
         return updates
@@ -99,7 +95,7 @@ class Passage:
             ]
         state = form.treespec.unflatten(tensors)
         if bound is self._goal:
-            raise _Arrived(updates, state, tile)
+            raise Arrived(updates, state, replace(tile, wrapped=None))
         new_updates, new_state = check_pair(rule, self.call(bound, rule.update, updates, state, tile=tile))
         if form.fields or new_state is not state:
             self.new_state |= check_state(rule, form, new_state, self._store.device, len(updates))

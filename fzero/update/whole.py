@@ -12,6 +12,7 @@ from fzero.storage.device import seeded, seeded_torch
 from fzero.transforms.functions import Tensors
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.tile import Tile
+from fzero.update.guard import private
 from fzero.update.results import NewState, check_pair, check_state, check_updates
 
 
@@ -60,7 +61,7 @@ def _calls(
         if owners.get(paths[0]) in (None, plan.locations[paths[0]].unit.shard):
             leaves = [plan.locations[path].segment.leaf for path in paths]
             tile = whole_tile(bound.rule, leaves, params, clock, store.birth(bound, paths[0]))
-            yield paths, plan.rule_forms[bound][paths[0]], tile
+            yield paths, plan.rule_forms[bound][paths[0]], private(tile, tile.params)
 
 
 def _seen(store: Store, bound: BoundRule) -> Distribution:

@@ -77,3 +77,17 @@ def check_switch():
 
 def test_a_state_moves_between_optimizers_layouts_and_precisions(ranks):
     ranks(2, check_switch)
+
+
+def test_of_two_rules_with_one_name_each_keeps_its_own_state():
+    tx, ones = fz.chain(fz.sgd(1.0), fz.ema(0.5), fz.ema(0.9)), {"w": torch.ones(())}
+    state, _ = fz.apply_gradients(tx, fz.init(tx, ones), ones)
+    moved = fz.rechain(fz.chain(fz.sgd(1.0), fz.ema(0.9)), state)
+    assert moved.opt_state["w"]["ema"] == pytest.approx(0.9)
+
+
+def test_leaves_that_share_memory_cannot_both_be_unfrozen():
+    whole = torch.ones(4)
+    state = fz.init(fz.sgd(1.0), {"w": torch.ones(1), "a": fz.Frozen(whole), "b": fz.Frozen(whole[:2])})
+    with pytest.raises(fz.FzeroError, match="share memory"):
+        fz.rechain(fz.sgd(1.0), state, trainable="*")

@@ -106,6 +106,8 @@ def test_numbers_outside_the_tensors_are_kept(ranks):
             for x, why in REFUSED.items()
         ),
         (partial(fz.from_torch, Sharing), "Sharing cannot be a rule, as its update of one tensor depends"),
+        (partial(fz.from_torch, Sharing, lr=lambda count: 1e-9 * (count + 1)), "one tensor depends"),
+        (partial(fz.from_torch, torch.optim.SGD, momentum=fz.Hyperparam("m", 0)), "start it above 0"),
         (partial(fz.from_torch, Hiding), "Hiding cannot be a rule, as it keeps something"),
         (partial(fz.from_torch, Counting, elementwise=True), "one element depends on the others"),
         (partial(fz.from_torch, torch.optim.Adam, rate=1), "unexpected keyword argument 'rate'"),

@@ -82,6 +82,8 @@ def check_plateau(folder):
     fz.save(folder, state)
     assert fz.load(folder, fz.init(tx, params, device="cpu")).hyperparams == state.hyperparams != {"lr": 0.1}
     assert fz.load(folder, fz.init(tx, params, device="cpu"), only_weights=True).hyperparams == {"lr": 0.1}
+    fz.save(folder, fz.init(tx, params, device="cpu"))
+    assert fz.load(folder, state).hyperparams == {"lr": 0.1}
     with pytest.raises(fz.FzeroError, match="different steps or hyperparams"):
         step(state.replace(hyperparams={"lr": fz.rank()}), batch)
 
@@ -104,6 +106,14 @@ def test_a_bad_value_is_refused_and_the_state_stays(values, message):
     with pytest.raises(fz.FzeroError, match=message):
         state.replace(hyperparams=values, donate=True)
     assert state.hyperparams == {"b1": 0.9} and state.params["w"] == 1
+
+
+def test_a_value_that_a_kernel_refuses_leaves_the_state_as_it_was():
+    tx, ones = fz.adam(betas=(lambda count: 1.0, 0.9)), {"w": torch.ones(1)}
+    state = fz.init(tx, ones)
+    with pytest.raises(ValueError, match="betas is"):
+        fz.apply_gradients(tx, state, ones)
+    assert state.params == ones
 
 
 def test_one_key_cannot_start_at_two_values():

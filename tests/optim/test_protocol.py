@@ -87,6 +87,37 @@ def test_a_wrapper_of_ones_own_may_write_to_its_arguments_or_return_them(ranks):
     ranks(2, check_wrapper)
 
 
+@dataclass(frozen=True)
+class Blurred(fz.Rule):
+    inner: fz.Transform
+
+    def measure(self, updates, state, tile):
+        return [tile.sum(updates.square())]
+
+    def update(self, updates, state, tile):
+        noise = torch.randn_like(updates) * tile.totals[0].sqrt_() / tile.count.add_(1)
+        return tile.apply(self.inner, updates + noise), state
+
+
+def blurred(stage):
+    state = train(chain(stage, Blurred(fz.chain(fz.clip(1.0), fz.sgd(1.0))), replicate_below=0))
+    return fz.full_params(state), state.step
+
+
+def test_a_wrapper_draws_by_position_also_for_an_inner_rule_that_measures(ranks):
+    torch.testing.assert_close(ranks(2, blurred, 3)[0], (blurred(0)[0], torch.tensor(cases.STEPS)))
+
+
+@pytest.mark.parametrize("options", [{}, {"maximize": True}])
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_rule_after_a_fused_optimizer_sees_its_update_however_small(name, options):
+    weights, gradients = cases.weights(torch.float32), cases.gradients(torch.float32)
+    tx = fz.chain(getattr(fz, name.lower())(1e-10, weight_decay=0.5, **options), optim.scale(1e9))
+    expected = plain.of_torch(lambda w: getattr(torch.optim, name)(w, 0.1, weight_decay=0.5, **options))
+    found = train(tx, weights, gradients).params
+    torch.testing.assert_close(found, plain.train(expected, weights, gradients), rtol=1e-5, atol=1e-5)
+
+
 def check_loss():
     def polyak(grads, state, params, loss):
         return {path: -0.1 * loss * g for path, g in grads.items()}, state
@@ -204,7 +235,8 @@ def test_schedule_free_evaluates_at_the_mean_of_the_iterates():
         "a.*",
         ["a.weight", "a.bias"],
         lambda path, shape: shape != (3,),
-        {"a": True, "b": False},
+        {"a": True, "b": fz.Frozen(False)},
+        {"a.weight", "a.bias"},
         {"a.weight": True, "a.bias": True, "b": False},
     ],
 )
@@ -258,6 +290,8 @@ BAD = {
     "takes a transform that is an attribute": lambda: a_rule(
         update=lambda self, u, s, t: t.apply(fz.sgd(), u)
     ),
+    r"so no dims \[2\]": lambda: a_rule(measure=lambda self, u, s, t: [t.sum(u, [2])]),
+    "the state 'bad' is a str": lambda: a_rule(init=lambda self, tile: "text"),
     "must call tile.apply": lambda: Idle(fz.lamb()),
     "a rule after fz.ema, or around it": lambda: optim.lookahead(fz.chain(fz.sgd(), fz.ema(0.5)), 2, 0.5),
     "'muon' sees whole tensors": lambda: optim.lookahead(fz.muon(), 2, 0.5, reset_state=True),
