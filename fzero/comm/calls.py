@@ -154,6 +154,7 @@ class Call:
 
     def fail(self, error: BaseException, channel: str | None) -> BaseException:
         """Sees to it that the other ranks hear of `error`. Returns what this rank should raise."""
+        _current.set(self)  # the error may have come before the call was marked as running
         if self.channel is None:
             # It failed before its first vote. Inside a loss, the outer call's votes carry the error.
             lonely = self.solitary or not job.joined() or job.world_size() == 1

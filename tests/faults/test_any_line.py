@@ -4,6 +4,7 @@ import os
 import random
 import sys
 import time
+from functools import partial
 
 import optree
 import pytest
@@ -70,13 +71,16 @@ class Job:
 
     def call(self, name, state):
         batch = ref.mine(ref.rows(state.calls))
-        return {
-            "step": lambda run: run(lambda: self.step(state, batch))[0],
-            "evaluate": lambda run: run(lambda: fz.evaluate(self.apply, state, batch["x"])),
-            "full_params": lambda run: run(lambda: fz.full_params(state)),
-            "save": lambda run: run(lambda: fz.save(self.folder / "new", state, keep=1)),
-            "load": lambda run: run(lambda: fz.load(self.folder / "old", state, donate=True)),
-        }[name](self.tracer.run if self.tracer else lambda call: call())
+        # Some names of fzero are looked up lazily, which belongs to the caller's line and not to the call.
+        call = {
+            "step": partial(self.step, state, batch),
+            "evaluate": partial(fz.evaluate, self.apply, state, batch["x"]),
+            "full_params": partial(fz.full_params, state),
+            "save": partial(fz.save, self.folder / "new", state, keep=1),
+            "load": partial(fz.load, self.folder / "old", state, donate=True),
+        }[name]
+        result = self.tracer.run(call) if self.tracer else call()
+        return result[0] if name == "step" else result
 
     tracer = None
 
@@ -125,7 +129,8 @@ def inject(folder, name, victim, sample):
     lines = agree(list(tracer.lines))[victim]
     # Up to the `try` that guards a call, an exception is the same as one in the caller's line before it.
     lines = lines[2:]
-    chosen = random.Random(name).sample(lines, sample) if sample else lines
+    # The first line is a case of its own, as nothing has marked the call as running yet.
+    chosen = [lines[0], *random.Random(name).sample(lines[1:], sample)] if sample else lines
     return {line: attempt(job, name, victim, line) for line in chosen}
 
 
