@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 T = TypeVar("T")
-_BRIEFLY = 2.0  # seconds
+_BRIEFLY = 1.5  # seconds
+_overdue: list[threading.Thread] = []  # attempts that were given up, and are still waiting
 
 
 def board() -> dist.Store:
@@ -27,7 +28,10 @@ def briefly(action: Callable[[], T]) -> T | None:
 
     thread = threading.Thread(target=attempt, name="fzero-board", daemon=True)
     thread.start()
-    thread.join(_BRIEFLY)
+    _overdue[:] = filter(threading.Thread.is_alive, _overdue)
+    # A board that has yet to answer an earlier attempt will not answer this one in time.
+    thread.join(_BRIEFLY / 10 if _overdue else _BRIEFLY)
+    _overdue.append(thread)
     return results[0] if results else None
 
 

@@ -255,7 +255,7 @@ def leave() -> None:
     on_devices = any(channel.device_groups for channel in shared.channels)
     if on_devices and reason:
         briefly(abort_all_groups)
-    elif on_devices and not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.5)):
+    elif on_devices and not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.0)):
         return
     elif job.started_by_fzero:
         dist.destroy_process_group()

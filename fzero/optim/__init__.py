@@ -63,3 +63,21 @@ __all__ = [
     "sgd",
     "trace",
 ]
+
+# optax's names for what lies elsewhere in fzero.
+_ELSEWHERE = {
+    "MultiSteps": "fz.accumulate",
+    "apply_if_finite": "fz.skip_limit, as every step with a non-finite gradient is skipped",
+    "apply_updates": "fz.apply_gradients(tx, state, grads), which does `tx.update` too",
+    "ema": "fz.ema, which averages the weights",
+    "inject_hyperparams": "fz.Hyperparam",
+    "lamb": "fz.lamb",
+    "multi_transform": "fz.partition",
+}
+
+
+def __getattr__(name: str) -> object:
+    hint = "fz.schedules" if name.endswith("_schedule") else _ELSEWHERE.get(name)
+    raise AttributeError(
+        f"module 'fzero.optim' has no attribute {name!r}" + (f"; use {hint}" if hint else "")
+    )

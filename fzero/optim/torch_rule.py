@@ -1,19 +1,18 @@
-"""A `torch.optim` class as a rule. Each call makes an optimizer for one tensor, around the saved state."""
+"""A `torch.optim` class as a rule."""
 
 import inspect
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fzero._torch import shares_memory
-from fzero.errors import FzeroError
+from fzero.errors import FzeroError, check_number
 from fzero.layout.nodes import map_tree
-from fzero.optim import torch_trial
+from fzero.optim.torch_step import Options, TorchStep
+from fzero.optim.torch_trial import keeps_first_rate, try_class
 from fzero.transforms.hyperparams import Clock, Hyperparam, Scalar, check_scalar
 from fzero.transforms.protocol import Rule, Scope
 from fzero.transforms.recipe import Transform
@@ -33,55 +32,36 @@ _ELEMENTWISE = (
     "Rprop",
     "SGD",
 )
-Options = tuple[tuple[str, Any], ...]
 
 
 @dataclass(frozen=True)
 class TorchRule(Rule):
-    """Its state has the optimizer's own tensors under their names, and what else it keeps under "python"."""
-
-    cls: type[torch.optim.Optimizer]
-    options: Options  # for the constructor
+    step: TorchStep
     varying: Options  # set in the param group before each step, as a torch scheduler does
     lr: Scalar | None
-    counters: tuple[torch_trial.Counter, ...]
     scope: Scope
     name: str
 
     def init(self, tile: Tile) -> Any:
         """Only a first step shows what the state will be. The real first step makes it anew."""
-        weight = tile.params.clone()
-        state = self.step(weight, torch.ones_like(weight), None, {})
+        weight = torch.linspace(0.5, 1.5, tile.params.numel(), device=tile.params.device)
+        weight = weight.to(tile.params.dtype).view(tile.params.shape)
+        try:
+            state = self.step(weight, weight.flip(list(range(weight.ndim))).clone(), None, {})
+        except Exception as error:
+            error.add_note(
+                f"fzero: this was {self.step.cls.__name__} on {tile.path!r}, of shape {tile.shape}"
+            )
+            raise
         return map_tree(lambda x: torch.zeros_like(x) if isinstance(x, Tensor) else type(x)(), state)
 
     def update(self, updates: Tensor, state: Any, tile: Tile) -> tuple[Tensor, Any]:
         if updates.is_meta:  # a dry run, in which no count can be read
             return updates, state
         weight = tile.params.clone()
-        values = {name: _numbers(value, tile.clock) for name, value in self.varying}
-        state = self.step(weight, updates, state if state["python"]["started"] else None, values)
+        group = {name: _numbers(value, tile.clock) for name, value in self.varying}
+        state = self.step(weight, updates, state if state["python"]["started"] else None, group)
         return weight.sub_(tile.params), state
-
-    def step(self, weight: Tensor, grad: Tensor, state: Any, values: Mapping[str, Any]) -> Any:
-        """Updates `weight` and the tensors of `state` in place, and returns the whole new state."""
-        param = torch.nn.Parameter(weight)
-        param.grad, optimizer = grad, self.cls([param], **dict(self.options))
-        if state is not None:
-            python = map_tree(lambda x: x.item() if isinstance(x, Tensor) else x, state["python"])
-            optimizer.state[param] = {key: x for key, x in state.items() if key != "python"} | python["state"]
-            for counter in self.counters:
-                counter.table(optimizer)[counter.key] = python[counter.owner][counter.key]
-        optimizer.param_groups[0].update(values)
-        optimizer.step()
-        if not shares_memory(param, weight):  # it has assigned to `.data`
-            weight.copy_(param.detach())
-        own = optimizer.state.pop(param, {})
-        python = {"started": True, "state": {key: x for key, x in own.items() if isinstance(x, int | float)}}
-        for counter in self.counters:
-            python.setdefault(counter.owner, {})[counter.key] = counter.kind(
-                counter.table(optimizer)[counter.key]
-            )
-        return {key: x for key, x in own.items() if key not in python["state"]} | {"python": python}
 
 
 def _numbers(value: Any, clock: Clock) -> Any:
@@ -91,12 +71,17 @@ def _numbers(value: Any, clock: Clock) -> Any:
 
 
 def from_torch(
-    cls: type[torch.optim.Optimizer], *, elementwise: bool | None = None, **kwargs: Any
+    cls: type[torch.optim.Optimizer],
+    *,
+    elementwise: bool | None = None,
+    initial_lr: float | None = None,
+    **kwargs: Any,
 ) -> Transform:
     """A rule that runs a `torch.optim` class, or another library's, with its state divided among the ranks.
 
     `kwargs` go to the constructor. A number among them may be a schedule or a `Hyperparam`. The class must
-    treat each tensor by itself: a short trial checks that, and refuses one that does not.
+    treat each tensor by itself: a short trial checks that, and refuses one that does not. With a schedule as
+    `lr`, the constructor gets `initial_lr`, which only a few classes need.
 
     Each leaf travels whole to the rank that keeps its state. If the class treats each element by itself, say
     `elementwise=True`, and nothing travels. For torch's own classes that is known.
@@ -122,26 +107,20 @@ def from_torch(
     lr = varying.get("lr", options.get("lr", defaults.get("lr")))
     start = Clock(torch.zeros((), dtype=torch.int64, device="cpu"), {})
     options |= {name: _numbers(value, start) for name, value in varying.items()}
-    if "lr" in varying and not options["lr"]:
-        options["lr"] = 1e-3  # a warm-up starts at 0, which some constructors refuse
-    # At the tiny rate with which a warm-up starts, a trial would see nothing.
-    tried = options | (
-        {"lr": max(options["lr"], 1e-3)}
-        if isinstance(options.get("lr"), float) and options["lr"] >= 0
-        else {}
+    if callable(lr):  # a warm-up starts at 0, which some constructors refuse
+        options["lr"] = 1e-3 if initial_lr is None else check_number("from_torch", "initial_lr", initial_lr)
+    elif initial_lr is not None:
+        raise FzeroError("from_torch: initial_lr goes with a schedule as lr; leave it out")
+    step = try_class(cls, options, varying, elementwise)
+    if callable(lr) and initial_lr is None and keeps_first_rate(step):
+        raise FzeroError(
+            f"from_torch: {cls.__name__} keeps the lr that it is made with; pass that as initial_lr=, which "
+            "is usually the schedule's peak"
+        )
+    reported = lr if "lr" in varying or isinstance(lr, int | float) else None
+    return TorchRule(
+        step, tuple(varying.items()), reported, "element" if elementwise else "leaf", cls.__name__.lower()
     )
-    rule = TorchRule(
-        cls,
-        tuple(options.items()),
-        tuple(varying.items()),
-        lr if "lr" in varying or isinstance(lr, int | float) else None,
-        torch_trial.find_counters(cls, tried, list(varying)),
-        "leaf",
-        cls.__name__.lower(),
-    )
-    torch_trial.check(replace(rule, options=tuple(tried.items())), cls, tried, elementwise=elementwise)
-    torch_trial.check_zeros(rule, cls, [name for name in varying if options[name] == 0])
-    return replace(rule, scope="element") if elementwise else rule
 
 
 def _varies(name: str, value: Any, default: Any) -> bool:

@@ -17,16 +17,22 @@ LeafFunction = Callable[[str, tuple[int, ...]], Any]  # of a leaf's path and sha
 
 
 @dataclass(frozen=True)
-class _Flags:
-    """A pytree of booleans. One that stands for a subtree covers all leaves in it."""
+class _Lookup:
+    """A pytree of flags or labels. One that stands for a subtree covers all leaves in it."""
 
-    by_path: tuple[tuple[str, bool], ...]
+    by_path: tuple[tuple[str, Hashable], ...]
 
-    def __call__(self, path: str, shape: tuple[int, ...]) -> bool:
-        for prefix, flag in self.by_path:
+    @staticmethod
+    def of(tree: Any) -> "_Lookup":
+        return _Lookup(tuple((dotted(leaf.key), leaf.value) for leaf in unmark(tree, MARKS)[0]))
+
+    def __call__(self, path: str, shape: tuple[int, ...]) -> Hashable:
+        for prefix, value in self.by_path:
             if not prefix or f"{path}.".startswith(f"{prefix}."):
-                return flag
-        raise FzeroError(f"the mask has no entry for {path!r}; give it the structure of the params")
+                return value
+        raise FzeroError(
+            f"the mask or the labels have no entry for {path!r}; use the structure of the params"
+        )
 
 
 @dataclass(frozen=True)
@@ -45,12 +51,12 @@ def as_mask(owner: str, mask: Any) -> Mask:
     """From a glob or several, a function of path and shape, a boolean, or a pytree of booleans."""
     if callable(mask):
         return _leaf_function(owner, mask)
-    leaves, _ = unmark(sorted(mask, key=str) if isinstance(mask, set | frozenset) else mask, MARKS)
-    keys, values = [leaf.key for leaf in leaves], [leaf.value for leaf in leaves]
+    lookup = _Lookup.of(sorted(mask, key=str) if isinstance(mask, set | frozenset) else mask)
+    values: list[Any] = [value for _, value in lookup.by_path]
     if values and all(isinstance(value, str) for value in values) and not isinstance(mask, Mapping):
         return tuple(values)
     if values and all(isinstance(value, bool) for value in values):
-        return _Flags(tuple(zip(map(dotted, keys), values, strict=True)))
+        return lookup
     shown = "a tensor" if isinstance(mask, Tensor) else f"{mask!r:.200}"
     raise FzeroError(
         f"{owner} takes globs such as '*.bias', a function of (path, shape), or a pytree of booleans, "
@@ -119,13 +125,11 @@ def _empty_group(mask: Mask, chosen: set[str]) -> FzeroError:
     return FzeroError(f"partition: the group {name} has no leaf; pass allow_empty=True if that may be so")
 
 
-def partition(
-    groups: Mapping[Any, Transform], labels: LeafFunction | None = None, *, allow_empty: bool = False
-) -> Transform:
+def partition(groups: Mapping[Any, Transform], labels: Any = None, *, allow_empty: bool = False) -> Transform:
     """Gives each trained leaf the rule, or chain of rules, of the first group that takes it.
 
-    A key is a glob over paths, or a test `fn(path, shape)`. With `labels(path, shape)`, the keys are what
-    that returns. A group that gets no leaf is an error, unless `allow_empty`.
+    A key is a glob over paths, or a test `fn(path, shape)`. With `labels`, a function of the same or a
+    pytree, the keys are labels. A group that gets no leaf is an error, unless `allow_empty`.
 
     >>> tx = fz.partition({"*.bias": fz.adamw(1e-3, weight_decay=0.0), "*": fz.adamw(1e-3, weight_decay=0.1)})
     >>> tx = fz.partition({1: fz.adam(1e-3), 2: fz.muon(0.02)}, lambda path, shape: len(shape))
@@ -135,6 +139,7 @@ def partition(
     if labels is None:
         masks = [as_mask("partition", key) for key in groups]
     else:
-        masks = [_Labelled(_leaf_function("partition: labels", labels), key) for key in groups]
+        label = _leaf_function("partition: labels", labels) if callable(labels) else _Lookup.of(labels)
+        masks = [_Labelled(label, key) for key in groups]
     chains = [rules_of(f"partition, in the group {spell(key)}", tx) for key, tx in groups.items()]
     return Partition(tuple(zip(masks, chains, strict=True)), allow_empty=bool(allow_empty))

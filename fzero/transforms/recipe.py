@@ -57,6 +57,8 @@ def recipe_of(tx: Any) -> Recipe:
             if callable(tx)
             else "build one with fz.chain, and wrap a spec in fz.shard_optimizer"
         )
+        if hasattr(tx, "init") and hasattr(tx, "update"):
+            fix = "take optax's rules from fz.optim, or pass a pair of your own functions to fz.rule"
         raise FzeroError(f"expected a transform such as fz.adamw(3e-4), not {tx!r}; {fix}")
     return tx(Recipe())
 

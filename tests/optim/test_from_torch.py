@@ -9,7 +9,7 @@ import fzero as fz
 from tests.optim import cases, plain
 from tests.support import chain
 
-REFUSED = {"LBFGS": "closure", "SparseAdam": "dense", "Optimizer": "Optimizer"}
+REFUSED = {"LBFGS": "closure", "SparseAdam": "dense", "Optimizer": "defaults"}
 CLASSES = [name for name in torch.optim.__all__ if isinstance(getattr(torch.optim, name), type)]
 OPTIONS = {
     "SGD": {"momentum": 0.9, "dampening": 0.5},
@@ -25,10 +25,11 @@ class Counting(torch.optim.Optimizer):
 
     def __init__(self, params, lr=0.1):
         super().__init__(params, {"lr": lr})
-        self.weight = 0
+        self.weight, self.first = 0, lr
 
     @torch.no_grad()
     def step(self):
+        self.state["total"] = self.state.get("total", torch.zeros(())) + self.first
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             self.weight += 0.5 * (group["step"] > 2)
@@ -40,7 +41,9 @@ class Counting(torch.optim.Optimizer):
                 state["history"][1].add_(p.grad - p.grad.mean(-1, keepdim=True))
                 p.copy_(
                     state["history"][0]
-                    - group["lr"] * state["history"][1] * (self.weight + state["step"] / group["step"])
+                    - group["lr"]
+                    * state["history"][1]
+                    * (self.weight + self.state["total"] + state["step"] / group["step"])
                 )
 
 
@@ -57,11 +60,13 @@ class Hiding(torch.optim.SGD):
             p.data -= p.grad / len(self.seen)
 
 
-def compare(cls, stage, options):
+def compare(cls, stage, options, **own):
     keep = [path for path, shape in cases.SHAPES.items() if len(shape) == 2 or cls is not torch.optim.Muon]
     weights, *gradients = ({path: x[path] for path in keep} for x in (cases.weights(), *cases.gradients()))
     tx = chain(
-        stage, fz.from_torch(cls, lr=lambda count: 0.05 * 0.5 ** count.double(), **options), replicate_below=0
+        stage,
+        fz.from_torch(cls, lr=lambda count: 0.05 * 0.5 ** count.double(), **options, **own),
+        replicate_below=0,
     )
     state = fz.init(tx, weights, device="cpu")
     for grads in gradients:
@@ -91,7 +96,7 @@ def test_each_class_of_torch_gives_its_own_result_with_its_state_divided(ranks, 
 
 
 def check_counting():
-    compare(Counting, 1, {})
+    compare(Counting, 1, {}, initial_lr=0.05)
 
 
 def test_numbers_outside_the_tensors_are_kept(ranks):
@@ -102,12 +107,13 @@ def test_numbers_outside_the_tensors_are_kept(ranks):
     ("make", "message"),
     [
         *(
-            (partial(fz.from_torch, getattr(torch.optim, x)), f"{x} cannot be a rule.*{why}")
+            (partial(fz.from_torch, getattr(torch.optim, x)), f"{x} cannot be .*raised.*{why}")
             for x, why in REFUSED.items()
         ),
         (partial(fz.from_torch, Sharing), "Sharing cannot be a rule, as its update of one tensor depends"),
         (partial(fz.from_torch, Sharing, lr=lambda count: 1e-9 * (count + 1)), "one tensor depends"),
         (partial(fz.from_torch, torch.optim.SGD, momentum=fz.Hyperparam("m", 0)), "start it above 0"),
+        (partial(fz.from_torch, Counting, lr=fz.schedules.cosine(0.1, 9)), "pass that as initial_lr="),
         (partial(fz.from_torch, Hiding), "Hiding cannot be a rule, as it keeps something"),
         (partial(fz.from_torch, Counting, elementwise=True), "one element depends on the others"),
         (partial(fz.from_torch, torch.optim.Adam, rate=1), "unexpected keyword argument 'rate'"),
@@ -118,6 +124,18 @@ def test_numbers_outside_the_tensors_are_kept(ranks):
 def test_what_cannot_be_a_rule_is_refused_by_name(make, message):
     with pytest.raises(fz.FzeroError, match=message):
         make()
+
+
+class Late(torch.optim.SGD):
+    def step(self):
+        self.param_groups[0]["dampening"] += 0.5 * float(self.param_groups[0]["params"][0].grad.min() > 1e3)
+        super().step()
+
+
+def test_a_number_that_first_changes_after_the_trial_is_not_lost_in_silence():
+    tx = fz.from_torch(Late)
+    with pytest.raises(fz.FzeroError, match="Late has changed 'dampening' in its group"):
+        fz.apply_gradients(tx, fz.init(tx, {"w": torch.ones(2)}), {"w": torch.full((2,), 1e4)})
 
 
 def configured(name, **params):

@@ -247,6 +247,12 @@ def test_a_mask_may_be_globs_a_function_or_a_pytree(mask):
     assert [float(x.mean()) for x in train(tx, weights, [grads]).params.values()] == [-2, -2, 0]
 
 
+def test_labels_may_be_a_pytree():
+    weights = {"a": [torch.ones(1), torch.ones(1)], "b": torch.ones(1)}
+    tx = optim.partition({"fast": fz.sgd(2.0), "slow": fz.sgd(1.0)}, {"a": ["slow", "fast"], "b": "fast"})
+    assert [float(x) for x in train(tx, weights, [weights]).params.values()] == [0, -1, -1]
+
+
 def test_a_partition_may_be_allowed_an_empty_group():
     groups = {"lm_head.*": fz.sgd(9.0), cases.wide: fz.sgd(9.0), "*": fz.sgd(1.0)}
     ones = {"w": torch.ones(2)}
@@ -297,7 +303,7 @@ BAD = {
     "'muon' sees whole tensors": lambda: optim.lookahead(fz.muon(), 2, 0.5, reset_state=True),
     "accumulate serves all leaves": lambda: optim.lookahead(fz.accumulate(2), 2, 0.5),
     "a function of a leaf's path and shape": lambda: optim.adamw(0.1, mask=lambda params: params),
-    "the mask has no entry for 'w'": lambda: optim.adamw(0.1, mask={"v": True}),
+    "have no entry for 'w'": lambda: optim.adamw(0.1, mask={"v": True}),
     "the pattern 'v' matches nothing": lambda: optim.adamw(0.1, mask="v"),
     "'w' has no optimizer": lambda: optim.masked(fz.sgd(), False),
     "'w' has the label 2": lambda: fz.partition(

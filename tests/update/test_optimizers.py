@@ -114,7 +114,7 @@ def test_groups_stay_fused_however_many_tensors_they_hold(monkeypatch):
     params = {f"{i}.{name}": torch.ones(3000) for i in range(50) for name in ("weight", "bias")}
     tx = fz.chain(fz.clip(1.0), fz.partition({"*.bias": fz.adamw(0.1, weight_decay=0), "*": fz.adamw(0.1)}))
     fz.apply_gradients(tx, fz.init(tx, params, device="cpu"), params)
-    assert calls == [50, 50]
+    assert calls == [0, 0, 50, 50]  # the empty launches only check the hyperparameters
 
 
 def test_a_clip_inside_a_group_sees_only_that_group():
