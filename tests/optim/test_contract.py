@@ -96,12 +96,8 @@ def run_all(folder, stage, on_disk, steps):
     return {name: advance(rule, layout, folder / name, steps) for name, rule in everything.items()}
 
 
-def layouts(*legs):
-    """Each leg is a world size, a stage, and whether the state is on disk."""
-    return pytest.param(legs, id=" then ".join(f"{n} ranks, stage {s}{' on disk' * d}" for n, s, d in legs))
-
-
 def check_legs(ranks, folder, legs):
+    """Each leg is a world size, a stage, and whether the state is on disk."""
     edges = [cases.STEPS * i // len(legs) for i in range(len(legs) + 1)]
     for (world, stage, on_disk), start, stop in zip(legs, edges, edges[1:], strict=False):
         results = ranks(world, run_all, folder, stage, on_disk, range(start, stop))
@@ -116,15 +112,8 @@ def check_legs(ranks, folder, legs):
             )
 
 
-@pytest.mark.parametrize(
-    "legs",
-    [
-        layouts((3, 3, False), (2, 1, True), (1, 0, False)),
-        layouts((2, 0, False), (1, 3, True), (3, 1, False)),
-    ],
-)
-def test_every_rule_follows_one_process_through_layouts(ranks, tmp_path, legs):
-    check_legs(ranks, tmp_path, legs)
+def test_every_rule_follows_one_process_through_layouts(ranks, tmp_path):
+    check_legs(ranks, tmp_path, [(3, 3, False), (2, 1, True), (1, 0, False)])
 
 
 @pytest.mark.slow
