@@ -119,6 +119,11 @@ class Agenda:
         needed = trace if self.votes["digest"].agreed else merge(self.control.exchange(trace))
         memory[key] = [needed] if repeats else [*recent, needed][-_MEMORY:]
 
+    @property
+    def failed(self) -> bool:
+        """Whether this rank holds back an error."""
+        return self._deferred is not None
+
     def deferring(self) -> "_Deferring":
         """Holds an error back until the next vote, so that this rank keeps its place in the collectives."""
         return _Deferring(self)

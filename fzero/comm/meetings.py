@@ -119,7 +119,9 @@ class Meetings:
     def _hold(self) -> Result | FzeroError | None:
         control, self._held = self._agenda.control, self._held + 1
         bystander = Request(Wish.DONE if self._agenda.done else Wish.PASSING, self.microbatch)
-        own, matrix, label = self._asking or (bystander, None, None)
+        # An error can leave a request behind, and the mismatch that it made would hide the error.
+        asked = None if self._agenda.failed else self._asking
+        own, matrix, label = asked or (bystander, None, None)
         table = [Request(*row) for row in control.gather(own)]
         outcome, stuck = None, []
         progress = any(request.wish == Wish.PASSING for request in table)

@@ -1,5 +1,6 @@
 """The simulator has the properties that the other tests rely on."""
 
+import gc
 import threading
 
 import pytest
@@ -16,6 +17,8 @@ def ones(size=4, dtype=None):
 
 
 def work_runs_only_when_something_waits_for_it():
+    gc.collect()
+    torch.accelerator.synchronize()  # memory that earlier tests have freed is poisoned only now
     first = ones() * 2
     event = torch.accelerator.current_stream().record_event()
     second = first + 1
