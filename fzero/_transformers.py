@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -111,6 +112,8 @@ def load_into(model: Any, stored: StateDict) -> Report:
     used = {formula for x in loaded for formula in x.term.formulas()}
     info.unexpected_keys = {name for name, x in stored.items() if cast(Deferred, x).term.formula not in used}
     if not info.mismatched_keys:
+        if not model.is_custom_code():
+            model.initialize_weights()  # it skips what was loaded, but some models zero a padding row
         # A tie that is absent altogether would make transformers call the files corrupted.
         ties = model.get_expanded_tied_weights_keys(all_submodels=True)
         present = {source for pair in ties.items() for source in pair[1:] if set(pair) - info.missing_keys}
@@ -130,7 +133,7 @@ def kept_in_fp32(model: Any, dtype: torch.dtype) -> list[str]:
     return [name for name, x in tensors if pattern.search(name) and x.is_floating_point()]
 
 
-def map_pickled(file: str) -> StateDict:
+def map_pickled(file: Path) -> StateDict:
     """The tensors of a .bin file, which stay on the disk until they are read."""
     return modeling_utils.load_state_dict(file)
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from fzero.layout.formulas import Formula, dense_meta
 from fzero.nn.adapting import Adapting
 from fzero.nn.module import Apply, from_module
 from fzero.nn.quantised import is_quantised
-from fzero.state.weights import Weights, are_codes
+from fzero.state.stored import Entry, are_codes, deferred, entries_of
 
 PathLike = str | os.PathLike[str]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
@@ -110,14 +111,14 @@ def _base_of(adapter: str, options: dict[str, Any]) -> str:
 
 def _open(files: Sequence[str]) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for file in files:
-        if os.fspath(file).endswith(".safetensors"):
-            stored = Weights(file)
-            tensors |= stored.tensors | stored.adapter
-        else:
-            for name, mapped in _transformers.map_pickled(file).items():
-                codes = name if are_codes(mapped.dtype, scaled=True) else None
-                tensors[name] = Deferred.of(
-                    Formula(dense_meta(mapped), partial(torch.detach, mapped), codes=codes)
-                )
-    return tensors
+    entries: dict[str, Entry] = {}
+    for file in map(Path, files):
+        if file.suffix == ".safetensors":
+            entries |= entries_of(file.absolute())
+            continue
+        for name, mapped in _transformers.map_pickled(file).items():
+            codes = name if are_codes(mapped.dtype, scaled=True) else None
+            tensors[name] = Deferred.of(
+                Formula(dense_meta(mapped), partial(torch.detach, mapped), codes=codes)
+            )
+    return tensors | deferred(entries)

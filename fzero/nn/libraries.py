@@ -1,19 +1,28 @@
 """Finds the models of transformers and peft in a module, without importing either library."""
 
+import re
 import sys
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
 
+# Older versions have other internals. Their models are plain modules here.
+_OLDEST = {"transformers": (5, 27), "peft": (0, 22)}
+
+
+def _supported(library: str) -> bool:
+    version = getattr(sys.modules.get(library), "__version__", "0")
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= _OLDEST[library]
+
 
 def is_pretrained(module: nn.Module) -> bool:
     library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(module, library.PreTrainedModel)
+    return library is not None and isinstance(module, library.PreTrainedModel) and _supported("transformers")
 
 
 def has_adapters(module: nn.Module) -> bool:
-    if "peft" not in sys.modules:
+    if not _supported("peft"):
         return False
     return any(type(each).__module__.partition(".")[0] == "peft" for each in module.modules())
 

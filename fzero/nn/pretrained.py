@@ -16,7 +16,7 @@ from fzero.layout.formulas import dense_meta
 from fzero.layout.tree import Leaf, ModuleKey, Tree, describe
 from fzero.nn.libraries import is_pretrained, outermost
 from fzero.nn.wrappers import bare, named_tensors
-from fzero.state.found import Found, logger
+from fzero.state.found import Found, note
 from fzero.state.weights import Source, Weights
 from fzero.storage.device import HOST, seeded
 
@@ -117,7 +117,7 @@ def _load(apply: Any, prefix: str, at: str, stored: dict[str, Tensor], under: st
         model.resize_token_embeddings(sizes.stored, mean_resizing=False)
         report = _transformers.load_into(model, offered)
         if not report.mismatched:
-            logger.warning("fzero: the files have %d tokens, and the model %d; it is resized", *sizes)
+            note(f"the embeddings are resized from the {sizes.stored} tokens of the files to {sizes.wanted}")
             model.resize_token_embeddings(sizes.wanted)
     tensors = named_tensors(model)
     return _Loaded(
@@ -185,7 +185,7 @@ def _untied(params: Any, tree: Tree, parts: dict[str, list[list[str]]]) -> tuple
                 f"{first[0]!r} and {second[0]!r} are tied in the model, but differ in the files; untie them "
                 "before from_module, or use hf.from_pretrained"
             )
-        logger.warning("fzero: %r and %r differ in the files, so they are not tied", first[0], second[0])
+        note(f"{first[0]!r} and {second[0]!r} differ in the files, so they are not tied")
     return tree, tensors
 
 

@@ -47,7 +47,9 @@ class Switches:
             if (theirs := reference()) is None:
                 continue
             now, then = vars(theirs), vars(own)
-            moved += [Switch(own, name, True) for name in _peft.DISABLED if now.get(name) and not then[name]]
+            moved += [
+                Switch(own, name, True) for name in _peft.DISABLED if now.get(name) and not then.get(name)
+            ]
             if (active := _active(theirs)) == _active(own):
                 continue
             if all(each == _taken[theirs][0] for each in _taken[theirs]):

@@ -7,12 +7,18 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from fzero.comm import job
 from fzero.errors import FzeroError
 from fzero.layout.tree import Leaf
 from fzero.state.weights import Weights
 
-logger = logging.getLogger("fzero")
 _SAMPLE = 4096  # elements by which two names of a tied leaf are compared
+
+
+def note(message: str) -> None:
+    """For what is most often meant, such as a new head. It would be too much as a warning."""
+    if job.rank() == 0:
+        logging.getLogger("fzero").warning("fzero: %s", message)
 
 
 @dataclass
@@ -28,22 +34,22 @@ class Found:
         stored = self.files.tensors
         if stored[name].shape != leaf.shape:
             raise FzeroError(
-                f"{leaf.path!r} has shape {leaf.shape}, but {name!r} in {self.files.file_of(name)} has "
+                f"{leaf.path!r} has shape {leaf.shape}, but {name!r} in {self.files.entries[name].file} has "
                 f"{tuple(stored[name].shape)}"
             )
         self.tensors[leaf.path] = stored[name]
         self.used.add(name)
         for other in self.files.other_names(leaf, name):
             self.used.add(other)
-            count = min(leaf.numel, _SAMPLE)
-            if count and not self.files.read(name, 0, count).equal(self.files.read(other, 0, count)):
+            first, second = (self.files.entries[x].read(0, min(leaf.numel, _SAMPLE)) for x in (name, other))
+            if not first.to(leaf.dtype).equal(second.to(leaf.dtype)):
                 warnings.warn(
                     f"fzero: {name!r} and {other!r} differ in the files, but are one tied leaf, which gets "
                     "the first; untie them in the model",
                     stacklevel=2,
                 )
 
-    def check(self, leaves: Sequence[Leaf], strict: bool, reports: bool) -> None:
+    def check(self, leaves: Sequence[Leaf], strict: bool) -> None:
         """Leaves without values beside tensors without a use are most often one thing under two names."""
         expected = (leaf.path for leaf in leaves if leaf.persistent and leaf.path not in self.optional)
         missing = [path for path in expected if path not in self.tensors]
@@ -61,7 +67,5 @@ class Found:
             warnings.warn(f"fzero: {lacks}, which start afresh, and {spare}", stacklevel=2)
         elif self.files.adapter and self.adapter_unused != []:
             warnings.warn(f"fzero: {self.files.source} holds an adapter, and {spare}", stacklevel=2)
-        elif reports and (missing or unused):
-            logger.warning(
-                "fzero: %s", f"{lacks}, which start afresh" if missing else f"{self.files.source} {spare}"
-            )
+        elif missing or unused:
+            note(f"{lacks}, which start afresh" if missing else f"{self.files.source} {spare}")

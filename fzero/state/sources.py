@@ -63,7 +63,7 @@ class Sources:
         leaves = plan.tree.leaves
         check_traits(leaves, self.tensors)
         if self.found:
-            self.found.check(leaves, strict, reports=plan.rank == 0)
+            self.found.check(leaves, strict)
         for leaf in leaves:
             if leaf.path in self.metas and not (self.initializer or leaf.origin.initialize):
                 raise FzeroError(

@@ -1,36 +1,21 @@
-"""Reads parts of tensors from safetensors files, as they lie on the Hugging Face hub."""
+"""Finds the safetensors files of a model, as they lie on the Hugging Face hub, and its leaves in them."""
 
 import json
-import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import torch
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from fzero._torch import without_wrappers
 from fzero.errors import FzeroError
-from fzero.layout.deferred import Deferred
-from fzero.layout.formulas import Formula
 from fzero.layout.tree import Leaf
+from fzero.state.stored import Entry, deferred, entries_of
 
 # The single file comes first, as in transformers: an export may have left an old index.
 _PATTERNS = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors")
 _ADAPTER = "adapter_model.safetensors"
 Source = str | os.PathLike[str] | list[str | os.PathLike[str]] | tuple[str | os.PathLike[str], ...]
-
-
-class _Entry(NamedTuple):
-    file: Path
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    stamp: tuple[int, int]  # the file's size and time when it was first opened
 
 
 class Weights:
@@ -46,27 +31,11 @@ class Weights:
             for x in (source if isinstance(source, list | tuple) else [source])
         ]
         self.source = " with ".join(map(str, sources))
-        self._found: dict[str, _Entry] = {}
-        self.tensors: dict[str, Tensor] = {}
-        self.adapter: dict[str, Tensor] = {}
+        self.entries: dict[str, Entry] = {}
+        adapter: dict[str, Entry] = {}
         for file in (file for each in sources for file in _files(each)):
-            try:
-                with safe_open(file, "pt") as opened:
-                    names, stamp = opened.keys(), _stamp(file)
-                    entries = {name: _entry(file, stamp, opened, name) for name in names}
-            except (OSError, SafetensorError) as error:
-                raise FzeroError(f"cannot read the weights in {file}: {error}") from error
-            if file.name == _ADAPTER:
-                self.adapter |= _deferred(entries)
-            else:
-                self._found |= entries
-                self.tensors |= _deferred(entries)
-
-    def file_of(self, name: str) -> Path:
-        return self._found[name].file
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        return _read(self._found[name], name, start, stop)
+            (adapter if file.name == _ADAPTER else self.entries).update(entries_of(file))
+        self.tensors, self.adapter = deferred(self.entries), deferred(adapter)
 
     def other_names(self, leaf: Leaf, name: str) -> list[str]:
         """The further names under which the files hold a tied leaf, if they hold it as `name`."""
@@ -77,7 +46,7 @@ class Weights:
         return [
             x
             for x in dict.fromkeys(others)
-            if x != name and x in self._found and self.tensors[x].shape == leaf.shape
+            if x != name and x in self.entries and self.tensors[x].shape == leaf.shape
         ]
 
     def match(self, leaves: Sequence[Leaf]) -> dict[str, str]:
@@ -87,7 +56,7 @@ class Weights:
         so a new layer never takes the values of one that merely has the same last name.
         """
         tails = defaultdict(list)
-        for name in self._found:
+        for name in self.entries:
             for prefix, tail in _cuts(name):
                 tails[tail].append((prefix, name))
         readings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
@@ -107,57 +76,6 @@ class Weights:
                 )
             names = first | names
         return names
-
-
-def _deferred(entries: dict[str, _Entry]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    scaled = any("scale" in name for name in entries)
-    for name, entry in entries.items():
-        layout = torch.empty(entry.shape, dtype=entry.dtype, device="meta")
-        codes = name if are_codes(entry.dtype, scaled) else None
-        formula = Formula(layout, partial(_whole, entry, name), read=partial(_read, entry, name), codes=codes)
-        tensors[name] = Deferred.of(formula)
-    return tensors
-
-
-def are_codes(dtype: torch.dtype, scaled: bool) -> bool:
-    """8-bit floats are plain weights in a file that has no scales."""
-    return dtype in (torch.int8, torch.uint8) or (dtype.is_floating_point and dtype.itemsize == 1 and scaled)
-
-
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
-
-
-def _reopened(entry: _Entry) -> Any:
-    if not entry.file.exists() or _stamp(entry.file) != entry.stamp:
-        raise FzeroError(f"{entry.file} has changed since it was opened; load the model again")
-    return safe_open(entry.file, "pt")
-
-
-def _whole(entry: _Entry, name: str) -> Tensor:
-    with _reopened(entry) as opened:
-        return opened.get_tensor(name)
-
-
-def _read(entry: _Entry, name: str, start: int, stop: int) -> Tensor:
-    """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
-    if not entry.shape:
-        return _whole(entry, name).reshape(1)
-    row = math.prod(entry.shape[1:])
-    first = start // row
-    with _reopened(entry) as opened:
-        rows = opened.get_slice(name)[first : -(-stop // row)]
-    return rows.reshape(-1)[start - first * row : stop - first * row]
-
-
-def _entry(file: Path, stamp: tuple[int, int], opened: Any, name: str) -> _Entry:
-    part = opened.get_slice(name)
-    shape = tuple(part.get_shape())
-    # The library names dtypes in its own way, and an empty slice tells torch's.
-    dtype = (part[:0] if shape and shape[0] else opened.get_tensor(name)).dtype
-    return _Entry(file, shape, dtype, stamp)
 
 
 def _files(source: Path) -> list[Path]:

@@ -1,6 +1,7 @@
 """Each architecture of the installed transformers at a tiny size, with an input that it accepts."""
 
 import itertools
+import re
 
 import torch
 import transformers
@@ -68,14 +69,19 @@ def shrunk(config):
             changes[name] = shrunk(value)
         elif type(value) is int and name in SMALL:
             changes[name] = min(value, SMALL[name])
-        elif value is None and name == "num_key_value_heads":
+        elif value is None and name in ("num_key_value_heads", "head_dim"):
             changes[name] = SMALL[name]
         elif type(value) is int and name.endswith(("_token_id", "_token_index")) and value >= VOCABULARY:
             changes[name] = next(ids)
         elif name in ("hidden_sizes", "conv_dim", "depths") and isinstance(value, list | tuple):
             changes[name] = [1 if name == "depths" else 32] * len(value)
+        elif name == "use_cache":  # two layers of a hybrid model may have no attention to hold one
+            changes[name] = False
         elif name == "num_heads" and isinstance(value, list | tuple):
             changes[name] = [2] * len(value)
+    if re.search(r"(qwen2.*(vl|omni)|glm4.?v.*)_text", config.model_type):
+        halves = [1, 1, 2] if "moe" in config.model_type else [2, 3, 3]
+        changes["rope_parameters"] = config.rope_parameters | {"mrope_section": halves}
     if "qk_rope_head_dim" in changes:
         changes.pop("head_dim", None)
     return type(config)(**changes)

@@ -60,7 +60,12 @@ def check_method(method, folder):
     assert_same_folders(folder / "ours", folder / "theirs")
 
 
-@pytest.mark.parametrize("method", METHODS)
+QUICK = ("modules_to_save", "dora", "pissa", "experts", "prompt")
+
+
+@pytest.mark.parametrize(
+    "method", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in METHODS]
+)
 def test_a_method_starts_trains_saves_and_merges_as_in_peft(ranks, method, tmp_path):
     ranks(2, check_method, method, tmp_path)
 

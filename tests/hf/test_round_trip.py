@@ -85,28 +85,27 @@ def test_whole_tensors_come_under_the_hubs_names_and_each_leaf_is_gathered_once(
     ranks(2, check_generator, tmp_path)
 
 
-def check_memory(folder):
+def check_memory(folder, merge):
     layers = 12
     model = models.build("qwen3_moe", num_hidden_layers=layers, hidden_size=64, moe_intermediate_size=256)
     models.on_first_rank(lambda: model.save_pretrained(folder / "source"))
     whole, leaf = 4 * model.num_parameters(), max(x.nbytes for x in model.parameters())
-    mapped = {(folder / "source" / "model.safetensors").stat().st_size}  # a mapping is not resident
     lora = LoraConfig(r=2, target_modules=[], target_parameters=["experts.gate_up_proj"])
     tx = fz.shard_optimizer(fz.zero(3), **TIGHT)
-    for adapter in (None, lora):
 
-        def load(adapter=adapter):
-            params, apply = hf.from_pretrained(folder / "source", peft=adapter)
-            return fz.init(tx, params, device="cpu"), apply
+    def load():
+        params, apply = hf.from_pretrained(folder / "source", peft=lora if merge else None)
+        return fz.init(tx, params, device="cpu"), apply
 
-        peak, (state, apply) = peak_allocated(load, mapped)
-        assert whole / 2 <= peak < whole / 2 + 4 * leaf < 0.75 * whole
-        save = partial(hf.save_pretrained, folder / "ours", state, apply, merge=adapter is not None)
-        assert peak_allocated(save)[0] < 7 * leaf
+    peak, (state, apply) = peak_allocated(load)
+    assert whole / 2 <= peak < whole / 2 + 4 * leaf < 0.75 * whole
+    save = partial(hf.save_pretrained, folder / "ours", state, apply, merge=merge)
+    assert peak_allocated(save)[0] < 7 * leaf
 
 
-def test_a_rank_peaks_at_its_share_and_a_few_leaves(ranks, tmp_path):
-    ranks(2, check_memory, tmp_path)
+@pytest.mark.parametrize("merge", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_rank_peaks_at_its_share_and_a_few_leaves(ranks, merge, tmp_path):
+    ranks(2, check_memory, tmp_path, merge)
 
 
 def test_saving_replaces_old_weights_and_writes_the_tokenizer(tmp_path):
@@ -127,7 +126,10 @@ def test_pickled_weights_load_too(tmp_path):
     model = models.build("tied")
     model.config.save_pretrained(tmp_path)
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
-    assert_holds(start(hf.from_pretrained(tmp_path)[0]), model)
+    params, apply = hf.from_pretrained(tmp_path)
+    assert_holds(start(params), model)
+    # Deferred weights also serve a plain call, which reads each as it is needed.
+    torch.testing.assert_close(models.text_loss(partial(apply, params)), models.text_loss(model))
 
 
 def test_a_terminal_shows_progress(tmp_path, monkeypatch, capsys):

@@ -41,7 +41,7 @@ def reference(model_class, kind, folder):
             with torch.no_grad():
                 losses = [loss_of(model, batches[0]) for _ in range(2)]
         except Exception as raised:
-            error = raised
+            error = error or raised
             continue
         if losses[0] != losses[1]:
             raise ValueError("its loss is random or not finite")

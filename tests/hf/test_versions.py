@@ -20,6 +20,8 @@ USED = {
     "PreTrainedModel._get_dtype_plan": ["self", "dtype"],
     "PreTrainedModel.get_expanded_tied_weights_keys": ["self", "all_submodels"],
     "PreTrainedModel.tie_weights": ["self", "missing_keys", "recompute_mapping"],
+    "PreTrainedModel.initialize_weights": ["self"],
+    "PreTrainedModel.is_custom_code": [],
     "PreTrainedModel.is_remote_code": [],
     "conversion_mapping.get_model_conversion_mapping": ["model"],
     "core_model_loading.build_glob_alternation": ["globs"],
