@@ -90,6 +90,7 @@ def check_memory(folder, merge):
     model = models.build("qwen3_moe", num_hidden_layers=layers, hidden_size=64, moe_intermediate_size=256)
     models.on_first_rank(lambda: model.save_pretrained(folder / "source"))
     whole, leaf = 4 * model.num_parameters(), max(x.nbytes for x in model.parameters())
+    mapped = {(folder / "source" / "model.safetensors").stat().st_size}  # a mapping is not resident
     lora = LoraConfig(r=2, target_modules=[], target_parameters=["experts.gate_up_proj"])
     tx = fz.shard_optimizer(fz.zero(3), **TIGHT)
 
@@ -97,7 +98,7 @@ def check_memory(folder, merge):
         params, apply = hf.from_pretrained(folder / "source", peft=lora if merge else None)
         return fz.init(tx, params, device="cpu"), apply
 
-    peak, (state, apply) = peak_allocated(load)
+    peak, (state, apply) = peak_allocated(load, mapped)
     assert whole / 2 <= peak < whole / 2 + 4 * leaf < 0.75 * whole
     save = partial(hf.save_pretrained, folder / "ours", state, apply, merge=merge)
     assert peak_allocated(save)[0] < 7 * leaf
