@@ -74,9 +74,9 @@ def rechain(tx: Transform, state: TrainState, *, trainable: Any = None) -> Train
 def _with_trainable(tree: Tree, trainable: Any) -> Tree:
     if trainable is None:
         return tree
-    weights = [
-        x for x in tree.leaves if x.kind != "buffer" and (x.dtype.is_floating_point or x.dtype.is_complex)
-    ]
+    # The scales of a quantised weight are floats too, but `exact` ones.
+    weights = [x for x in tree.leaves if x.kind != "buffer" and not x.origin.exact]
+    weights = [x for x in weights if x.dtype.is_floating_point or x.dtype.is_complex]
     if not (chosen := select("rechain: trainable", as_mask("rechain: trainable", trainable), weights)):
         raise FzeroError(
             "rechain: trainable chooses no weight; for inference, pass a chain without an optimizer"

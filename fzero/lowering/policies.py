@@ -97,7 +97,9 @@ def _dtypes(leaf: Leaf, precision: Precision, kept: bool) -> tuple[torch.dtype, 
         return leaf.dtype, leaf.dtype, torch.promote_types(leaf.dtype, torch.complex64)
     if precision.dtype is None or leaf.kind == "buffer" or not leaf.dtype.is_floating_point:
         return leaf.dtype, leaf.dtype, torch.float64 if leaf.dtype == torch.float64 else torch.float32
-    if kept:
+    if leaf.origin.exact:
+        return leaf.dtype, leaf.dtype, torch.float32
+    if kept or precision.dtype in leaf.origin.fp32_under:
         return torch.float32, torch.float32, torch.float32
     dtype = precision.master_dtype if precision.autocast else precision.dtype
     return dtype, precision.master_dtype if leaf.kind == "trained" else dtype, precision.grad_dtype

@@ -1,36 +1,53 @@
-"""Reads parts of tensors from safetensors files, as they lie on the Hugging Face hub."""
+"""Finds the safetensors files of a model, as they lie on the Hugging Face hub, and its leaves in them."""
 
 import json
-import math
 import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
-from torch import Tensor
-
+from fzero._torch import without_wrappers
 from fzero.errors import FzeroError
 from fzero.layout.tree import Leaf
+from fzero.state.stored import Entry, deferred, entries_of
 
 # The single file comes first, as in transformers: an export may have left an old index.
 _PATTERNS = ("model.safetensors", "model.safetensors.index.json", "*.safetensors.index.json", "*.safetensors")
+_ADAPTER = "adapter_model.safetensors"
+Source = str | os.PathLike[str] | list[str | os.PathLike[str]] | tuple[str | os.PathLike[str], ...]
 
 
 class Weights:
-    """`source` is a safetensors file, an index of several, or a directory that holds either."""
+    """`source` is a safetensors file, an index of several, a directory that holds either, or a list of those.
 
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        self.source = Path(source).expanduser()
-        self._found: dict[str, tuple[Path, tuple[int, ...]]] = {}
-        for file in _files(self.source):
-            try:
-                with safe_open(file, "pt") as opened:
-                    names = opened.keys()
-                    self._found |= {name: (file, tuple(opened.get_slice(name).get_shape())) for name in names}
-            except (OSError, SafetensorError) as error:
-                raise FzeroError(f"cannot read the weights in {file}: {error}") from error
+    `tensors` are deferred: none is read until it is needed. A later file's replace an earlier one's. Those of
+    a file that peft saved are apart, in `adapter`.
+    """
+
+    def __init__(self, source: Source) -> None:
+        sources = [
+            Path(x).expanduser().absolute()
+            for x in (source if isinstance(source, list | tuple) else [source])
+        ]
+        self.source = " with ".join(map(str, sources))
+        self.entries: dict[str, Entry] = {}
+        adapter: dict[str, Entry] = {}
+        for file in (file for each in sources for file in _files(each)):
+            (adapter if file.name == _ADAPTER else self.entries).update(entries_of(file))
+        self.tensors, self.adapter = deferred(self.entries), deferred(adapter)
+
+    def other_names(self, leaf: Leaf, name: str) -> list[str]:
+        """The further names under which the files hold a tied leaf, if they hold it as `name`."""
+        others = []
+        for ours, tail in (cut for path in _spellings(leaf) for cut in _cuts(path)):
+            if name == tail or name.endswith(f".{tail}"):
+                others += [name.removesuffix(tail) + x.removeprefix(f"{ours}.") for x in _spellings(leaf)]
+        return [
+            x
+            for x in dict.fromkeys(others)
+            if x != name and x in self.entries and self.tensors[x].shape == leaf.shape
+        ]
 
     def match(self, leaves: Sequence[Leaf]) -> dict[str, str]:
         """The name in the files of each leaf that they hold.
@@ -39,7 +56,7 @@ class Weights:
         so a new layer never takes the values of one that merely has the same last name.
         """
         tails = defaultdict(list)
-        for name in self._found:
+        for name in self.entries:
             for prefix, tail in _cuts(name):
                 tails[tail].append((prefix, name))
         readings: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
@@ -58,26 +75,19 @@ class Weights:
                     "choose one by nesting the params under that name"
                 )
             names = first | names
-        shapes = {leaf.path: leaf.shape for leaf in leaves}
-        for path, name in names.items():
-            file, shape = self._found[name]
-            if shape != shapes[path]:
-                raise FzeroError(f"{path!r} has shape {shapes[path]}, but {name!r} in {file} has {shape}")
         return names
-
-    def read(self, name: str, start: int, stop: int) -> Tensor:
-        """Flat elements. The file is mapped anew each time, so pages that were read do not stay resident."""
-        file, shape = self._found[name]
-        with safe_open(file, "pt") as opened:
-            if not shape:
-                return opened.get_tensor(name).reshape(1)
-            row = math.prod(shape[1:])
-            first = start // row
-            rows = opened.get_slice(name)[first : -(-stop // row)]
-        return rows.reshape(-1)[start - first * row : stop - first * row]
 
 
 def _files(source: Path) -> list[Path]:
+    files = _model_files(source)
+    return (
+        [*files, source / _ADAPTER]
+        if (source / _ADAPTER).is_file() and source / _ADAPTER not in files
+        else files
+    )
+
+
+def _model_files(source: Path) -> list[Path]:
     matches = (sorted(source.glob(pattern)) for pattern in _PATTERNS)
     files = next(filter(None, matches), []) if source.is_dir() else [source]
     if not files:
@@ -95,7 +105,8 @@ def _spellings(leaf: Leaf) -> Iterator[str]:
     for path in (leaf.path, *leaf.aliases):
         yield path
         # The wrappers of peft and torch.compile add a name, and early BERT files say gamma and beta.
-        yield (path := re.sub(r"\b(base_layer|_orig_mod)\.", "", path))
+        yield (path := without_wrappers(path))
+        yield (path := re.sub(r"\b(base_layer|original_module)\.", "", path))
         yield path.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
 
 
