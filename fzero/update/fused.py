@@ -55,8 +55,8 @@ def _keywords(
 def _check(store: Store, launch: Launch, keywords: dict[str, Any]) -> None:
     """A launch on no tensors, in which the kernel refuses bad numbers before anything is written."""
     treespec, fields = store.plan.rule_forms[launch.bound][launch.group.paths[0]]
-    state, squares = treespec.unflatten([[] for _ in fields]), torch.zeros(0, 2, device=store.device)
-    launch.rule.apply({"master": [], "grad": []}, state, squares, **keywords)
+    state: object = treespec.unflatten([[] for _ in fields])
+    launch.rule.apply({"master": [], "grad": []}, state, torch.zeros(0, 2, device=store.device), **keywords)
 
 
 def _optimize(store: Store, keywords: Keywords) -> None:
