@@ -65,9 +65,9 @@ def init(
         found = None
         if weights is not None:
             tree, tensors, found = find_weights(weights, params, tree, tensors, seed)
-    streamed = {f"the source of {path!r}": "a file" for path, x in tensors.items() if is_streamed(x)}
     facts = {"the device": chosen.type, "weights=": "not given" if weights is None else "given"}
-    check_alike(control, recipe, tree, facts | streamed)
+    facts |= {f"the source of {path!r}": "a file" for path, x in tensors.items() if is_streamed(x)}
+    check_alike(control, recipe, tree, facts)
     paths, metas, seed = control.first((list(tensors), {p for p, x in tensors.items() if x.is_meta}, seed))
     with control.together():
         plan = Plan(

@@ -155,6 +155,7 @@ class Call:
 
     def fail(self, error: BaseException, channel: str | None) -> BaseException:
         """Sees to it that the other ranks hear of `error`. Returns what this rank should raise."""
+        _current.set(self)  # the error may have come before the call was marked as running
         if self.channel is None:
             # It failed before its first vote. Inside a loss, the outer call's votes carry the error.
             lonely = self.solitary or not job.joined() or job.world_size() == 1
@@ -254,7 +255,7 @@ def leave() -> None:
     on_devices = any(channel.device_groups for channel in shared.channels)
     if on_devices and reason:
         briefly(abort_all_groups)
-    elif on_devices and not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.5)):
+    elif on_devices and not briefly(lambda: unanimous(board(), "exit", job.world_size(), 1.0)):
         return
     elif job.started_by_fzero:
         dist.destroy_process_group()
