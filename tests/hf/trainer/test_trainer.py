@@ -30,7 +30,7 @@ def check_trainer(folder, lora, layout):
     assert_same_folders(folder / "ours", folder / "theirs", rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=slow)])
 def test_trainer_logs_evaluates_and_saves_as_under_ddp(ranks, tmp_path, lora):
     ranks(2, launched, check_trainer, tmp_path, lora, STAGE_3)
 
