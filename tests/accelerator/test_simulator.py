@@ -17,8 +17,10 @@ def ones(size=4, dtype=None):
 
 
 def work_runs_only_when_something_waits_for_it():
+    # Memory that earlier tests have freed is released by the next allocation, and poisoned by the stream.
     gc.collect()
-    torch.accelerator.synchronize()  # memory that earlier tests have freed is poisoned only now
+    ones()
+    torch.accelerator.synchronize()
     first = ones() * 2
     event = torch.accelerator.current_stream().record_event()
     second = first + 1

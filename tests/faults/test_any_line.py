@@ -128,7 +128,8 @@ def inject(folder, name, victim, sample):
     job.call(name, job.first.replace())
     lines = agree(list(tracer.lines))[victim]
     # Up to the `try` that guards a call, an exception is the same as one in the caller's line before it.
-    lines = [line for line in lines if line[0] != "api/uncompiled.py"][2:]
+    guard = [file for file, _ in lines].index("comm/calls.py")
+    lines = [line for line in lines[guard + 2 :] if line[0] != "api/uncompiled.py"]
     # The first line is a case of its own, as nothing has marked the call as running yet.
     chosen = [lines[0], *random.Random(name).sample(lines[1:], sample)] if sample else lines
     return {line: attempt(job, name, victim, line) for line in chosen}
