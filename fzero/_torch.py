@@ -2,9 +2,10 @@
 
 import re
 import sys
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -24,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C  # its stubs leave most of these out
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 times_written: Callable[[Tensor], int] = attrgetter("_version")
+holders: Callable[[Tensor], int] = _C.TensorBase._use_count  # references to it from C++, such as autograd's
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
 make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
 no_torch_function, without_torch_function = _C._disabled_torch_function_impl, _C.DisableTorchFunctionSubclass
@@ -89,6 +91,26 @@ def untraced(function: F) -> F:
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
     return cast(F, call)
+
+
+@contextmanager
+def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
+    """In this block, this thread's torch.compile calls `callback` whenever it is about to trace."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    handler, thread = torch._dynamo.callback_handler, threading.get_ident()
+
+    def start(_: object) -> None:
+        if threading.get_ident() == thread:
+            callback()
+
+    handler.register_start_callback(start)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset has removed it
+            handler.remove_start_callback(start)
 
 
 def torch_node(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None:

@@ -33,6 +33,23 @@ def test_shares_memory_sees_views_even_on_the_meta_device():
         assert _torch.shares_memory(base[2:], base) and not _torch.shares_memory(base.clone(), base)
 
 
+def test_holders_grow_while_autograd_has_used_a_leaf():
+    leaf = torch.ones(1, requires_grad=True)
+    before, result = _torch.holders(leaf), leaf + 1
+    assert _torch.holders(leaf) > before
+    del result
+    assert _torch.holders(leaf) == before
+
+
+@pytest.mark.slow
+def test_before_compiling_calls_back_once_for_each_trace():
+    calls, function = [], torch.compile(lambda x: x + 1, backend="eager")
+    with _torch.before_compiling(lambda: calls.append(None)):
+        function(function(torch.ones(1)))
+    function(torch.ones(1, 2))
+    assert len(calls) == 1
+
+
 def test_times_written_counts_writes_through_views_and_data_starts_again():
     base = torch.ones(4)
     base[1:].add_(1)

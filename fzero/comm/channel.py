@@ -136,6 +136,13 @@ class Channel:
         # A second wait for one of gloo's receives would wait for a second message.
         self.run(lambda: self._unfinished.pop(id(work), None) and work.wait())
 
+    def detach(self, work: dist.Work) -> Callable[[], object]:
+        """Lets a transfer that a device has queued run on after this call, and returns the wait for it."""
+        if self._unfinished[id(work)].outlives_epoch:
+            return self._unfinished.pop(id(work)).work.wait
+        self.wait(work)
+        return lambda: None
+
     def settle(self) -> None:
         """Once all ranks have started the same transfers: waits for those that an error has left behind."""
         for transfer in list(self._unfinished.values()):

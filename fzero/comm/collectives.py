@@ -47,6 +47,10 @@ class Group:
             return no_wait if shard is None else lambda: whole.copy_(shard)
         return self._use("all_gather", whole).all_gather(whole, shard)
 
+    def all_gather_late(self, whole: Tensor) -> Wait:
+        """An `all_gather` in place, whose wait may be left to a later call."""
+        return no_wait if self.alone else self._use("all_gather", whole).all_gather_late(whole)
+
     def scratch_size(self, numel: int, in_place: bool) -> int:
         """The elements of scratch that `reduce_scatter` needs for a tensor of `numel`."""
         return self._transport.scratch_size(numel, in_place) if self._transport else 0

@@ -59,13 +59,16 @@ class ControlGroup:
             self.channel.recover()
             self.channel.group([list(range(self.size))], "cpu", "votes", assemble=beside.vote)
 
-    def group(self, rows: list[list[int]], device_type: str) -> Group:
-        """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one."""
+    def group(self, rows: list[list[int]], device_type: str, purpose: str = "tensors") -> Group:
+        """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one.
+
+        Each `purpose` has a communicator of its own, so its collectives do not queue behind the others.
+        """
         # A job of one rank is not `alone` if it asked for real collectives.
         if self.alone or len(rows[0]) == 1 < self.size:
             return Group()
         kind = transports.choose(device_type, len(rows[0]))
-        groups = [self.channel.group(rows, device_type, f"tensors {i}") for i in range(kind.connections)]
+        groups = [self.channel.group(rows, device_type, f"{purpose} {i}") for i in range(kind.connections)]
         return Group(kind(self.channel, *groups))
 
     def vote(

@@ -43,6 +43,11 @@ class Transport:
         # As bytes, because NCCL lacks some integer types.
         return self._start(_all_gather, whole.view(torch.uint8), sent.view(torch.uint8))
 
+    def all_gather_late(self, whole: Tensor) -> Wait:
+        sent = self._shard(whole, self.rank)
+        work = self._work(_all_gather, whole.view(torch.uint8), sent.view(torch.uint8))
+        return self._channel.detach(work)
+
     def scratch_size(self, numel: int, in_place: bool) -> int:
         return 0
 
@@ -53,8 +58,10 @@ class Transport:
         return self._start(dist.all_to_all_single, received, sent, sizes, sent_sizes)
 
     def _start(self, collective: Callable[..., object], *args: object) -> Wait:
-        work = self._channel.start(self._group, partial(collective, *args, group=self._group, async_op=True))
-        return partial(self._channel.wait, work)
+        return partial(self._channel.wait, self._work(collective, *args))
+
+    def _work(self, collective: Callable[..., object], *args: object) -> dist.Work:
+        return self._channel.start(self._group, partial(collective, *args, group=self._group, async_op=True))
 
     def _shard(self, whole: Tensor, rank: int) -> Tensor:
         size = len(whole) // self.size

@@ -52,6 +52,8 @@ class Backward:
         for indices in rounds:
             final = indices is rounds[-1]
             name, ballot = ("last", self._ballot) if final else ("early", dict)
+            for reducer in self._reducers:
+                reducer.last_round = final
             with self._context.round(memory, name, ballot=ballot) as meetings:
                 for index in indices:
                     for reducer in self._reducers:
@@ -77,7 +79,10 @@ class Backward:
         collectives, joined = self._collectives(), context.meetings().joined
         key = (lead.history.seed, lead.history.calls, lead.plan.rank, index)
         with seeded(lead.device, key), torch.enable_grad():
-            with phase("forward"), context.autocast(), dtype_hint(lead.plan):
+            with phase("forward"), context.autocast(), dtype_hint(lead.plan), ExitStack() as stack:
+                if index == 0:
+                    for view in self._views:
+                        stack.enter_context(view.first_forward())
                 params = [view.params() for view in self._views]
                 loss = read_loss(self._loss_fn(params, batch, *context.args()), lead.device)
             self._sums.add(loss)

@@ -14,6 +14,7 @@ from fzero.grads.sinks import DeviceSink, GradOffloader
 from fzero.layout.spec import Sharded
 from fzero.layout.units import Unit, cut
 from fzero.params.state_view import StateView
+from fzero.state.store import Store
 from fzero.storage.slab import Wait
 
 _IN_FLIGHT = 2  # reductions that may hold borrowed memory. With fewer, ranks stall on each other
@@ -33,6 +34,12 @@ def _reals(flat: Tensor) -> Tensor:
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
 
+def _hybrid_units(store: Store) -> set[Unit]:
+    """Those whose shards have replicas, across which a second sum must follow."""
+    sharded = (unit for unit in store.plan.trained if isinstance(unit.master_placement, Sharded))
+    return {unit for unit in sharded if not store.topology.replicas(unit).alone}
+
+
 class Reducer:
     """Fills one state's grad slabs, for one step. Each unit's reduction is a task on the agenda."""
 
@@ -42,20 +49,25 @@ class Reducer:
         self._on_device = DeviceSink(view.store)
         self._offloader = GradOffloader(view.store, agenda, self._squares)
         self._in_flight: deque[_InFlight] = deque()
+        self.last_round = False  # unlike the last microbatch, it begins at the same task on all ranks
+        self._across_replicas: dict[Unit, Wait] = {}  # sums in slabs on the device that have been started
+        self._hybrid = view.store.derived(_hybrid_units)
         codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in self._plan.trained}
         self.buckets = Buckets(view, agenda, codes)
 
     def finish(self) -> Tensor:
         """Leaves the sum over all ranks in the slabs, and returns this rank's squares. All ranks call it."""
         self._wait()
+        self.last_round = False
         for unit in self._plan.trained:
-            sink, replicas = self._sink(unit), self._store.topology.replicas(unit)
             if unit not in self.buckets.sent:
-                sink.clear(unit)
-            elif isinstance(unit.master_placement, Sharded) and not replicas.alone:
-                total = sink.read(unit)
+                self._sink(unit).clear(unit)
+            elif unit in self._hybrid and unit not in self._across_replicas:
+                total, replicas = self._sink(unit).read(unit), self._store.topology.replicas(unit)
                 self._launch(_InFlight(unit, replicas.all_reduce(total), total, total, total[:0], add=False))
         self._wait()
+        for wait in self._across_replicas.values():
+            wait()
         return self._on_device.measure(self._squares)
 
     def close(self) -> None:
@@ -68,9 +80,8 @@ class Reducer:
         return self._offloader if self._plan.reductions[unit].offloaded else self._on_device
 
     def _start(self, unit: Unit) -> None:
-        how, topology, add = self._plan.reductions[unit], self._store.topology, unit in self.buckets.sent
-        group = topology.shards(unit) if isinstance(unit.master_placement, Sharded) else topology.data
-        flat = self.buckets.pop(unit)
+        how, add = self._plan.reductions[unit], unit in self.buckets.sent
+        group, flat = self._store.topology.reducers(unit), self.buckets.pop(unit)
         if flat.dtype != how.dtype:
             flat = self._pool.take(unit.numel, how.dtype).copy_(flat)
         total, scratch = cut(flat, range(unit.numel), unit.owned), flat[:0]
@@ -91,8 +102,17 @@ class Reducer:
 
     def _launch(self, reduction: _InFlight) -> None:
         self._in_flight.append(reduction)
-        while sum(self._pool.owns(r.buffer) or len(r.scratch) > 0 for r in self._in_flight) > _IN_FLIGHT:
+        while sum(map(self._urgent, self._in_flight)) > _IN_FLIGHT:
             self._land(1)
+
+    def _urgent(self, reduction: _InFlight) -> bool:
+        """Whether it holds borrowed memory, or holds up a sum across replicas."""
+        borrows = self._pool.owns(reduction.buffer) or len(reduction.scratch) > 0
+        return borrows or self._goes_on(reduction.unit)
+
+    def _goes_on(self, unit: Unit) -> bool:
+        """Whether the unit is summed across its replicas during backward."""
+        return self.last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
 
     def _land(self, count: int) -> None:
         """Waits for the oldest reductions, and stores their sums."""
@@ -100,7 +120,16 @@ class Reducer:
             reduction = self._in_flight.popleft()
             reduction.wait()
             self._pool.give(reduction.scratch)
-            self._sink(reduction.unit).store(reduction.unit, reduction.total, reduction.buffer, reduction.add)
+            self._store_sum(reduction)
+
+    def _store_sum(self, reduction: _InFlight) -> None:
+        unit, topology = reduction.unit, self._store.topology
+        if unit in self._across_replicas:  # a late gradient, for a slab that already sums all replicas
+            self._across_replicas[unit]()
+            topology.replicas(unit).all_reduce(reduction.total)()
+        self._sink(unit).store(unit, reduction.total, reduction.buffer, reduction.add)
+        if self._goes_on(unit) and unit not in self._across_replicas:
+            self._across_replicas[unit] = topology.replicas(unit).all_reduce(self._on_device.read(unit))
 
     def _wait(self) -> None:
         self._land(len(self._in_flight))

@@ -47,6 +47,7 @@ class Plan:
 
     Attributes:
         tree: `given_tree`, with all weights frozen if the chain has no optimizer.
+        regathered: the units whose weights are replicated, but updated shard by shard.
         locations: each leaf's unit and segment, in the order of the tree.
         leaf_index: each trained leaf's place in the vectors that hold one number a leaf, such as the squares.
         slabs: all that a state keeps between steps.
@@ -86,6 +87,7 @@ class Plan:
         position = cache(partial(self.mesh.position, rank))
         self.units = pack(leaves, policies, named_units(self.sharding.units, leaves), capacity, position)
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
+        self.regathered = tuple(unit for unit in self.trained if unit.divided and not unit.lazy)
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}
         self.leaf_index = {leaf.path: index for index, leaf in enumerate(trained)}

@@ -1,6 +1,7 @@
 """A state's leaves as the caller's function sees them, for the length of one call."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,7 @@ from fzero.errors import FzeroError
 from fzero.layout.carried import Carried
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit
+from fzero.params.arrivals import Arrivals
 from fzero.params.buffers import Buffers
 from fzero.params.gather import Gatherer
 from fzero.params.lazy import Lazy
@@ -35,6 +37,13 @@ class StateView:
         paths = (segment.leaf.path for unit in self.leaves for segment in unit.segments)
         self._by_path = dict(zip(paths, chain(*self.leaves.values()), strict=True))
         self._copy_traits()
+        if not training:
+            for unit in store.gathered_late:
+                store.weights(unit).settle()
+
+    def first_forward(self) -> AbstractContextManager[None]:
+        """Surrounds the first forward of a step, during which weights may still be arriving."""
+        return Arrivals(self.store, self.leaves).watching() if self.store.gathered_late else nullcontext()
 
     def params(self) -> Any:
         """The caller's tree, in new containers: what one microbatch does to them must not reach the next."""

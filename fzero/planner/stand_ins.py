@@ -42,7 +42,7 @@ class DryControl(ControlGroup):
         self.rank, self.size, self.alone = rank, size, size == 1
         self._device_type, self._notes = device_type, notes
 
-    def group(self, rows: list[list[int]], device_type: str) -> Group:
+    def group(self, rows: list[list[int]], device_type: str, purpose: str = "tensors") -> Group:
         row = next(row for row in rows if self.rank in row)
         if len(row) == 1:
             return Group()
@@ -72,6 +72,9 @@ class _DryChannel:
 
     def wait(self, work: object) -> None:
         pass
+
+    def detach(self, work: object) -> Wait:
+        return lambda: self.wait(work)
 
 
 class _Wire:

@@ -138,7 +138,21 @@ class Store:
 
     def gather_weights(self) -> None:
         """Completes replicated weights of which each rank has updated its own shard."""
-        units = [unit for unit in self.plan.trained if not unit.lazy]
-        waits = [self.topology.shards(u).all_gather(self.weights(u).get(range(u.numel))) for u in units]
-        for wait in waits:
-            wait()
+        wholes = {unit: self.weights(unit).get(range(unit.numel)) for unit in self.plan.regathered}
+        if self.gathered_late:
+            for unit, whole in wholes.items():
+                self.weights(unit).arrival = self.topology.shards(unit).all_gather_late(whole)
+        else:
+            for wait in [self.topology.shards(unit).all_gather(whole) for unit, whole in wholes.items()]:
+                wait()
+
+    @property
+    def gathered_late(self) -> tuple[Unit, ...]:
+        """The units whose gather may run on into the next call. CPUs have nothing to overlap it with."""
+        return self.plan.regathered if self.plan.sharding.overlap and self.plan.device_type != "cpu" else ()
+
+    def settle(self) -> None:
+        """Makes all slabs safe to use through views that were kept."""
+        slabs = self.slabs.values() if self.plan.offloads else map(self.weights, self.gathered_late)
+        for slab in slabs:
+            slab.settle()

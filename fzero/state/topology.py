@@ -19,6 +19,7 @@ from fzero.storage.device import HOST, upload
 class _Axis(NamedTuple):
     shards: Group
     replicas: Group
+    reducers: Group  # the ranks of `shards` again
 
 
 class Topology:
@@ -27,6 +28,10 @@ class Topology:
     def __init__(self, plan: Plan, control: ControlGroup, device: torch.device) -> None:
         self.plan, self.device, self.alone = plan, device, control.alone
         self.eval_rounds: Rounds = {}  # no sum depends on these, so checkpoints leave them out
+        self.visible_first_use: dict[Unit, bool] = {}  # what `Arrivals` has found out in earlier steps
+        # On an accelerator, backward's gathers would otherwise queue behind its reductions.
+        overlaps = plan.device_type != "cpu" and plan.sharding.overlap
+        self._contended = {unit.policy.spec.axis for unit in plan.trained if unit.lazy and overlaps}
         axes = dict.fromkeys([None, *(unit.policy.spec.axis for unit in plan.units)])
         self._rows = {axis: plan.mesh.rows(axis) for axis in axes}
         self._primary = {axis: plan.rank in rows.min(0) for axis, rows in self._rows.items()}
@@ -56,6 +61,11 @@ class Topology:
         sharded = isinstance(unit.master_placement, Sharded)
         return self._axis(unit.policy.spec.axis).shards if sharded else Group()
 
+    def reducers(self, unit: Unit) -> Group:
+        """The ranks that first sum the unit's gradient. If they are its `shards`, its `replicas` follow."""
+        sharded = isinstance(unit.master_placement, Sharded)
+        return self._axis(unit.policy.spec.axis).reducers if sharded else self.data
+
     def replicas(self, unit: Unit) -> Group:
         """The ranks that hold the same part of the unit as this one."""
         sharded = isinstance(unit.master_placement, Sharded)
@@ -76,10 +86,12 @@ class Topology:
 
     def _axis(self, name: str | None) -> _Axis:
         if getattr(self._thread, "epoch", None) != (epoch := self.control.epoch):
-            group, kind = self.control.group, self.device.type
-            self._thread.axes = {
-                axis: _Axis(group(rows.tolist(), kind), group(rows.T.tolist(), kind))
-                for axis, rows in self._rows.items()
-            }
+            self._thread.axes = {axis: self._connect(axis) for axis in self._rows}
             self._thread.epoch = epoch
         return self._thread.axes[name]
+
+    def _connect(self, axis: str | None) -> _Axis:
+        group, rows, kind = self.control.group, self._rows[axis], self.device.type
+        shards, replicas = group(rows.tolist(), kind), group(rows.T.tolist(), kind)
+        reducers = group(rows.tolist(), kind, "reductions") if axis in self._contended else shards
+        return _Axis(shards, replicas, reducers)

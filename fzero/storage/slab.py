@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import TypeVar
@@ -42,11 +43,13 @@ class Slab:
     """`read` and `write` start a transfer of the elements `part`; `get` and `put` also wait for it.
 
     Keep what they return, and leave the tensor alone, until you have called it. A slab's transfers to and
-    from a GPU take effect in the order of the calls.
+    from a GPU take effect in the order of the calls. A wait may only order the GPU's stream, so whoever keeps
+    a view of a slab calls `settle` before using it again.
     """
 
     tensor: Tensor | None = None
     damage: str | None = None  # why its values can no longer be trusted, by any state that shares it
+    arrival: Wait | None = None  # for a collective that is still filling it
 
     def __init__(self, spec: SlabSpec) -> None:
         self.span, self.dtype = spec.span, spec.dtype
@@ -57,15 +60,22 @@ class Slab:
     def write(self, part: range, src: Tensor) -> Wait:
         raise NotImplementedError
 
+    def settle(self) -> None:
+        """Makes the elements safe to use where they lie."""
+        if self.arrival is not None:
+            self.arrival()
+            self.arrival = None
+
     def view(self, part: range, device: torch.device) -> Tensor | None:
         """The elements themselves, if they lie on `device`."""
         if self.tensor is None or self.tensor.device != device:
             return None
-        return cut(self.tensor, self.span, part)
+        return self.get(part)
 
     def get(self, part: range) -> Tensor:
         """The elements, as a view where that is possible."""
         if self.tensor is not None:
+            self.settle()
             return cut(self.tensor, self.span, part)
         out = allocate(len(part), self.dtype, HOST)
         if part:
@@ -90,14 +100,30 @@ class RamSlab(Slab):
     def __init__(self, spec: SlabSpec, device: torch.device) -> None:
         super().__init__(spec)
         pin = is_accelerator(device) and isinstance(spec.memory, Host) and spec.memory.pin
+        self._last: list[torch.Event] = []  # the end of the latest copy between host and device
         self.tensor = allocate(len(spec.span), spec.dtype, device if spec.memory is None else HOST, pin=pin)
-        self._last: list[torch.Event] = []
+
+    def __del__(self) -> None:
+        with suppress(Exception):  # the device may have failed, or be gone at exit
+            self._await_copies()
 
     def read(self, part: range, out: Tensor) -> Wait:
-        return self._copy(out, self.get(part))
+        return self._copy(out, self._elements(part, out))
 
     def write(self, part: range, src: Tensor) -> Wait:
-        return self._copy(self.get(part), src)
+        return self._copy(self._elements(part, src), src)
+
+    def settle(self) -> None:
+        super().settle()
+        self._await_copies()
+
+    def _await_copies(self) -> None:
+        if self._last and self.tensor.is_cpu:
+            self._last.pop().synchronize()
+
+    def _elements(self, part: range, other: Tensor) -> Tensor:
+        queued = self.tensor.is_cpu and is_accelerator(other.device)  # behind the slab's earlier copies
+        return cut(self.tensor, self.span, part) if queued else self.get(part)
 
     def _copy(self, dst: Tensor, src: Tensor) -> Wait:
         if is_accelerator(dst.device) == is_accelerator(src.device):
@@ -107,7 +133,9 @@ class RamSlab(Slab):
         queued = record_event(src.device if dst.is_cpu else dst.device)
         copied = copy_aside(dst, src, queued, *self._last)
         self._last = [copied]
-        return lambda kept=(dst, src): copied.synchronize()  # type: ignore[misc]
+        # If the caller's tensor is the one on the device, only its stream has to wait.
+        finish = copied.wait if self.tensor.is_cpu else copied.synchronize
+        return lambda kept=(dst, src): finish()  # type: ignore[misc]
 
 
 class DiskSlab(Slab):

@@ -88,6 +88,8 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
     """
     with phase("update"), torch.no_grad():
         stores, verdict = [grads.store for grads in handles], judge(handles)
+        for store in stores:
+            store.settle()
         prepared = [PreparedUpdate(grads, verdict.skip) for grads in handles]
         with stores[0].topology.control.together():  # no rank writes unless all can
             metrics = [report(grads, verdict) for grads in handles]

@@ -70,6 +70,17 @@ def weights_are_used_without_a_wait_for_their_gather():
         check_parity("3")
 
 
+def new_weights_are_used_before_they_have_arrived():
+    all_gather_late = Group.all_gather_late
+
+    def forget_the_wait(group, whole):
+        all_gather_late(group, whole)
+        return slab.no_wait
+
+    with mock.patch.object(Group, "all_gather_late", forget_the_wait), wrong_numbers():
+        check_parity("2")
+
+
 def a_batch_is_uploaded_without_a_snapshot():
     def upload(tensor, target, dtype=None):
         return tensor.to(target, dtype, non_blocking=True)
@@ -109,6 +120,7 @@ def fresh_memory_is_taken_for_zeros():
         (1, fresh_memory_is_taken_for_zeros),
         (2, a_buffer_is_reused_while_a_collective_still_reads_it),
         (2, weights_are_used_without_a_wait_for_their_gather),
+        (2, new_weights_are_used_before_they_have_arrived),
     ],
 )
 def test_the_simulator_catches_it(sim, world, fault):

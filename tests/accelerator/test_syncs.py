@@ -13,6 +13,7 @@ from tests import reference as ref
 from tests.accelerator import support
 from tests.accelerator.simulator import record
 from tests.accelerator.support import cases, check_no_syncs, end_of_queue
+from tests.support import TIGHT
 
 
 @pytest.mark.parametrize(
@@ -24,6 +25,28 @@ from tests.accelerator.support import cases, check_no_syncs, end_of_queue
 )
 def test_a_step_never_waits_for_the_device_even_to_skip(sim, world, stage, optimizer):
     sim(world, check_no_syncs, stage, optimizer)
+
+
+def check_offloaded_syncs():
+    host, counts = fz.Host(), []
+    for layers in (1, 3):
+        layout = fz.shard_optimizer(fz.zero(3, offload_optimizer=host, offload_params=host), **TIGHT)
+        tx = fz.chain(fz.accumulate(2), fz.sgd(0.1), layout)
+        params, apply = fz.from_module(ref.LM(layers=layers))
+
+        def loss_fn(params, tokens, apply=apply):
+            counts.append(len(record.syncs))
+            return ref.next_token_loss(lambda x: apply(params, x), tokens)
+
+        state, step = fz.init(tx, params), fz.make_step(tx, loss_fn)
+        for _ in range(2):
+            state, _ = step(state, ref.mine(ref.tokens(0)))
+        assert counts[-1] == counts[-2], record.syncs[counts[-2] :]
+
+
+@pytest.mark.parametrize("world", cases([1], [1, 2]))
+def test_a_microbatch_never_waits_for_copies_to_and_from_host_memory(sim, world):
+    sim(world, check_offloaded_syncs)
 
 
 def check_run_ahead():
