@@ -29,6 +29,13 @@ def ranks():
     pool.close()
 
 
+@pytest.fixture(params=["pairwise", "shared"])
+def transport(request, monkeypatch):
+    """Runs a test over gloo, and over shared memory, which by default leaves tensors this small to gloo."""
+    monkeypatch.setenv("FZERO_COLLECTIVES", request.param)
+    return request.param
+
+
 @pytest.fixture(autouse=True)
 def _doctest_setting(request, doctest_namespace):
     if isinstance(request.node, pytest.DoctestItem):

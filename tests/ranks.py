@@ -25,9 +25,10 @@ def _serve(rank, pipe, setup):
     joined = None
     while True:
         try:
-            rendezvous, world, module, name, args, kwargs = pickle.loads(pipe.recv_bytes())
+            rendezvous, world, transport, module, name, args, kwargs = pickle.loads(pipe.recv_bytes())
         except EOFError:
             return
+        os.environ["FZERO_COLLECTIVES"] = transport
         try:
             if rendezvous != joined:
                 if dist.is_initialized():
@@ -46,7 +47,7 @@ def _serve(rank, pipe, setup):
 class Ranks:
     """`ranks(3, fn, *args)` calls a module-level function on three ranks, and returns the results by rank.
 
-    Each process first calls `setup(rank)`.
+    Each process first calls `setup(rank)`. Each call has this process's FZERO_COLLECTIVES.
     """
 
     def __init__(self, setup=None):
@@ -67,11 +68,14 @@ class Ranks:
             self._workers.append((process, ours))
         if world != self._world:
             self._world, self._rendezvous = world, Path(self._folder.name) / str(time.monotonic_ns())
+        transport = os.environ.get("FZERO_COLLECTIVES", "")
         pipes = [pipe for _, pipe in self._workers[:world]]
         try:
             for pipe in pipes:
                 pipe.send_bytes(
-                    pickle.dumps((self._rendezvous, world, fn.__module__, fn.__name__, args, kwargs))
+                    pickle.dumps(
+                        (self._rendezvous, world, transport, fn.__module__, fn.__name__, args, kwargs)
+                    )
                 )
             replies = self._collect(pipes, timeout)
         except BaseException:

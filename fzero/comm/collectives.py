@@ -1,11 +1,12 @@
 """Every collective that carries tensors. Each starts at once, and returns a function that waits for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from fzero.comm.transports import Transport
+from fzero.storage.mosaic import Mosaic
 from fzero.storage.slab import Wait, no_wait
 
 
@@ -33,6 +34,7 @@ class Group:
     ) -> None:
         self._transport, self._record, self.alone = transport, record, transport is None
         self.rank, self.size = (transport.rank, transport.size) if transport else (0, 1)
+        self.arena = transport.arena if transport else None  # set if the ranks read each other's memory
 
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
         return no_wait if self.alone else self._use("all_reduce", tensor, 2).all_reduce(tensor, op)
@@ -51,9 +53,19 @@ class Group:
         """An `all_gather` in place, whose wait may be left to a later call."""
         return no_wait if self.alone else self._use("all_gather", whole).all_gather_late(whole)
 
-    def scratch_size(self, numel: int, in_place: bool) -> int:
-        """The elements of scratch that `reduce_scatter` needs for a tensor of `numel`."""
-        return self._transport.scratch_size(numel, in_place) if self._transport else 0
+    def map_shards(
+        self, shards: Mapping[Hashable, Tensor], kept: Mapping[Hashable, Mosaic]
+    ) -> dict[Hashable, Mosaic]:
+        """Those of `shards` that can be seen beside the other ranks' without a gather. It blocks.
+
+        What is `kept` from an earlier answer is used again, if no shard of it has moved.
+        """
+        return self._transport.map_shards(shards, kept) if self._transport else {}
+
+    def scratch_size(self, whole: Tensor, in_place: bool) -> int:
+        """The elements of scratch that `reduce_scatter` needs for `whole`."""
+        nbytes = self._transport.scratch_size(whole.nbytes, in_place) if self._transport else 0
+        return nbytes // whole.itemsize
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
         """Sums this rank's shard of `whole` over the ranks, into `out` or else in place."""

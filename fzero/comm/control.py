@@ -14,6 +14,7 @@ from fzero.comm.board import briefly
 from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
+from fzero.comm.shared_memory import SharedMemory, worth_sharing
 from fzero.errors import ErrorReport, FzeroError
 from fzero.storage.device import HOST
 
@@ -59,16 +60,22 @@ class ControlGroup:
             self.channel.recover()
             self.channel.group([list(range(self.size))], "cpu", "votes", assemble=beside.vote)
 
-    def group(self, rows: list[list[int]], device_type: str, purpose: str = "tensors") -> Group:
+    def group(
+        self, rows: list[list[int]], device_type: str, purpose: str = "tensors", largest: int = 0
+    ) -> Group:
         """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one.
 
         Each `purpose` has a communicator of its own, so its collectives do not queue behind the others.
+        If the `largest` tensor has enough bytes, ranks of one host share memory.
         """
         # A job of one rank is not `alone` if it asked for real collectives.
         if self.alone or len(rows[0]) == 1 < self.size:
             return Group()
         kind = transports.choose(device_type, len(rows[0]))
         groups = [self.channel.group(rows, device_type, f"{purpose} {i}") for i in range(kind.connections)]
+        may_share = kind is transports.Pairwise and worth_sharing(largest)
+        if may_share and (shared := SharedMemory(self.channel, *groups)).connect():
+            return Group(shared)
         return Group(kind(self.channel, *groups))
 
     def vote(

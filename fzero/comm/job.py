@@ -55,9 +55,17 @@ def _seconds(name: str, default: str) -> float:
     )
 
 
+def forced_transport() -> str | None:
+    """How FZERO_COLLECTIVES says that CPU tensors are to travel, if it is set."""
+    name = os.environ.get("FZERO_COLLECTIVES") or None
+    if name not in (None, "shared", "pairwise", "native"):
+        raise FzeroError(f"FZERO_COLLECTIVES must be 'shared', 'pairwise' or 'native', not {name!r}")
+    return name
+
+
 def native_forced() -> bool:
     """Whether to take NCCL's code path on every backend, and even with one rank."""
-    return os.environ.get("FZERO_COLLECTIVES") == "native"
+    return forced_transport() == "native"
 
 
 def device_backend(device_type: str) -> str:

@@ -1,6 +1,6 @@
 """The ways in which tensors travel among the ranks of a group. A new one gets a line in `choose`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from fzero.comm.channel import Channel
 from fzero.comm.job import native_forced
+from fzero.storage.arena import Arena
+from fzero.storage.mosaic import Mosaic
 from fzero.storage.slab import Wait
 
 # Sends between pairs cost the host two calls a peer, so larger groups take gloo's own collectives.
@@ -27,6 +29,7 @@ class Transport:
     """
 
     connections = 1  # how many process groups of the same ranks the constructor takes
+    arena: Arena | None = None  # where tensors travel fastest from
 
     def __init__(self, channel: Channel, *groups: dist.ProcessGroup) -> None:
         self._channel, self._group, self._groups = channel, groups[0], groups
@@ -48,7 +51,12 @@ class Transport:
         work = self._work(_all_gather, whole.view(torch.uint8), sent.view(torch.uint8))
         return self._channel.detach(work)
 
-    def scratch_size(self, numel: int, in_place: bool) -> int:
+    def map_shards(
+        self, shards: Mapping[Hashable, Tensor], kept: Mapping[Hashable, Mosaic]
+    ) -> dict[Hashable, Mosaic]:
+        return {}
+
+    def scratch_size(self, nbytes: int, in_place: bool) -> int:
         return 0
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
@@ -80,8 +88,8 @@ class Pairwise(Transport):
             own.copy_(shard)
         return wait
 
-    def scratch_size(self, numel: int, in_place: bool) -> int:
-        return numel // self.size * (self.size - 1 if in_place else self.size - 2)
+    def scratch_size(self, nbytes: int, in_place: bool) -> int:
+        return nbytes // self.size * (self.size - 1 if in_place else self.size - 2)
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
         own = self._shard(whole, self.rank)
@@ -104,14 +112,19 @@ class Pairwise(Transport):
         return [self._shard(whole, peer) for peer in self._peers()]
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Wait:
-        works = []
+        works = [self._channel.start(group, start) for group, start in self._messages(received, sent, 0)]
+        return lambda: list(map(self._channel.wait, works))
+
+    def _messages(
+        self, received: Sequence[Tensor], sent: Sequence[Tensor], tag: int
+    ) -> Iterator[tuple[dist.ProcessGroup, Callable[[], dist.Work]]]:
+        """The receives from each peer and then the sends, each with its group, ready to start."""
         for part, peer in zip(received, self._peers(), strict=True):
             group = self._groups[peer < self.rank]
-            works.append(self._channel.start(group, partial(group.recv, [part], peer, 0)))
+            yield group, partial(group.recv, [part], peer, tag)
         for part, peer in zip(sent, self._peers(), strict=True):
             group = self._groups[peer > self.rank]
-            works.append(self._channel.start(group, partial(group.send, [part], peer, 0)))
-        return lambda: list(map(self._channel.wait, works))
+            yield group, partial(group.send, [part], peer, tag)
 
 
 def choose(device_type: str, ranks: int) -> type[Transport]:

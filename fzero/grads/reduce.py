@@ -89,7 +89,7 @@ class Reducer:
             # The first sum can go straight to a slab on the device, unless that slab is the bucket itself.
             direct = not (add or how.in_place or how.offloaded) and how.dtype == unit.policy.grad_dtype
             total = self._on_device.read(unit) if direct else total
-            scratch = self._pool.take(group.scratch_size(unit.numel, in_place=not direct), how.dtype)
+            scratch = self._pool.take(group.scratch_size(flat, in_place=not direct), how.dtype)
             wait = group.reduce_scatter(_reals(flat), _reals(total) if direct else None, _reals(scratch))
         elif how.collective == "all_reduce_rows":
             wait = group.all_reduce_rows(unit.segments[0].view(flat).flatten(1))

@@ -130,20 +130,22 @@ class Plan:
     def _slabs(self) -> Iterator[tuple[SlabKey, SlabSpec]]:
         for unit in self.units:
             policy, spec = unit.policy, unit.policy.spec
-            weights = self._slab(unit, spec.params, policy.dtype)
+            weights = self._slab(unit, spec.params, policy.dtype, travels=unit.divided)
             yield SlabKey(unit.index, "weights"), weights
             if policy.kind == "trained":
                 master = self._slab(unit, spec.optimizer, policy.master_dtype)
                 if master.dtype != weights.dtype or type(master.memory) is not type(weights.memory):
                     yield SlabKey(unit.index, "master"), master
-                yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype)
+                # A shard of the gradient is the end of a sum, unless it has replicas.
+                travels = not isinstance(spec.grads, Sharded) or unit.shards < self.world_size
+                yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype, travels)
             for slot, dtype in policy.slots:
                 yield SlabKey(unit.index, "slot", slot), self._slab(unit, spec.optimizer, dtype)
         for field, span, _, memory in self.rule_state:
             yield SlabKey(field.path, "slot", field.slot), SlabSpec(span, field.dtype, self._memory(memory))
 
-    def _slab(self, unit: Unit, placement: Placement, dtype: torch.dtype) -> SlabSpec:
-        return SlabSpec(unit.span(placement), dtype, self._memory(memory_of(placement)))
+    def _slab(self, unit: Unit, placement: Placement, dtype: torch.dtype, travels: bool = False) -> SlabSpec:
+        return SlabSpec(unit.span(placement), dtype, self._memory(memory_of(placement)), travels)
 
     def _memory(self, memory: Memory) -> Memory:
         return None if isinstance(memory, Host) and self.device_type == "cpu" else memory

@@ -10,6 +10,7 @@ from torch import Tensor
 from fzero.comm.agenda import Agenda, Task
 from fzero.layout.units import Segment, Unit, cut
 from fzero.params.lazy import Lazy, Source
+from fzero.params.mapped import map_units
 from fzero.params.views import expired_error
 from fzero.state.store import Store
 from fzero.storage.slab import Wait, no_wait
@@ -26,6 +27,7 @@ class Gatherer:
     def __init__(self, store: Store, agenda: Agenda) -> None:
         self._store, self._agenda, self._pool = store, agenda, store.gather_pool
         self._groups = {unit: store.topology.shards(unit) for unit in store.plan.units if unit.lazy}
+        self.mapped = map_units(store, self._groups)
         self._codes = {
             u: agenda.add(Task(partial(self._start, u), self._drop, u.nbytes, partial(self._prepare, u)))
             for u in self._groups
@@ -56,7 +58,7 @@ class Gatherer:
 
     def close(self) -> None:
         self.release()
-        self._closed = True
+        self._closed, self.mapped = True, {}
         del self._store, self._agenda  # a lazy tensor that escaped must not keep the state alive
         if self._holding or self._pool.lent_bytes:
             self._pool.clear()
@@ -80,6 +82,8 @@ class Gatherer:
                 self._pool.give(self._resident.pop(other))
 
     def _start(self, unit: Unit) -> _Arriving:
+        if unit in self.mapped:
+            return _Arriving(self.mapped[unit].flat, no_wait)
         group, shard = self._groups[unit], self._device_shard(unit)
         if shard is not None and group.alone:
             return _Arriving(shard, no_wait)

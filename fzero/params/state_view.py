@@ -17,6 +17,7 @@ from fzero.params.arrivals import Arrivals
 from fzero.params.buffers import Buffers
 from fzero.params.gather import Gatherer
 from fzero.params.lazy import Lazy
+from fzero.params.mapped import check_unwritten
 from fzero.params.traits import copy_traits
 from fzero.params.views import Bindings, Expired, ParamView, written_error
 from fzero.state.store import Store
@@ -72,6 +73,7 @@ class StateView:
 
     def check(self) -> None:
         """Finds the writes that a `ParamView` cannot refuse, such as through a view, and those to modules."""
+        check_unwritten(self.gatherer.mapped)
         store, written = self.store, [view.path for view in self._replicated if times_written(view)]
         for path in written:
             weights, unit = store.derived(_replicated_weights), store.plan.locations[path].unit

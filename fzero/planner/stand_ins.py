@@ -42,7 +42,9 @@ class DryControl(ControlGroup):
         self.rank, self.size, self.alone = rank, size, size == 1
         self._device_type, self._notes = device_type, notes
 
-    def group(self, rows: list[list[int]], device_type: str, purpose: str = "tensors") -> Group:
+    def group(
+        self, rows: list[list[int]], device_type: str, purpose: str = "tensors", largest: int = 0
+    ) -> Group:
         row = next(row for row in rows if self.rank in row)
         if len(row) == 1:
             return Group()

@@ -62,14 +62,14 @@ class Store:
         self.topology, self.plan, self.device = topology, topology.plan, topology.device
         self.history = history
         own = {key: spec for key, spec in self.plan.slabs.items() if key not in shared}
-        self.slabs = {**create(own, self.device), **shared}
+        self.slabs = {**create(own, self.device, topology.arena), **shared}
         scaler, zero = self.plan.precision.loss_scale, torch.zeros((), dtype=torch.int64, device=self.device)
         scale = zero.new_full((), scaler.initial, dtype=widest_dtype(self.device))
         self.counters = Counters(zero, scale, clean=zero, grace=zero + scaler.hysteresis, streak=zero)
         self.skip_reports: list[SkipReport] = []  # those not yet read, oldest first
         self.stale = False  # set it after writing masters: the weights have yet to follow them
         self.broken: str | None = None  # why the values can no longer be trusted
-        self.gather_pool, self.grad_pool = Pool(self.device), Pool(self.device)
+        self.gather_pool, self.grad_pool = (Pool(self.device, topology.arena) for _ in range(2))
         self._derived: dict[object, object] = {}
 
     def weights(self, unit: Unit) -> Slab:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -39,6 +40,8 @@ class Topology:
         self._thread = threading.local()  # each thread has its own groups
         self._thread.control = control
         self._axis(None)
+        groups = (group for axis in axes for group in self._axis(axis))
+        self.arena = next((group.arena for group in groups if group.arena), None)  # for tensors that travel
 
     @property
     def control(self) -> ControlGroup:
@@ -91,7 +94,9 @@ class Topology:
         return self._thread.axes[name]
 
     def _connect(self, axis: str | None) -> _Axis:
-        group, rows, kind = self.control.group, self._rows[axis], self.device.type
-        shards, replicas = group(rows.tolist(), kind), group(rows.T.tolist(), kind)
-        reducers = group(rows.tolist(), kind, "reductions") if axis in self._contended else shards
+        largest = max((unit.nbytes for unit in self.plan.units if unit.policy.kind != "buffer"), default=0)
+        group = partial(self.control.group, device_type=self.device.type, largest=largest)
+        rows = self._rows[axis]
+        shards, replicas = group(rows.tolist()), group(rows.T.tolist())
+        reducers = group(rows.tolist(), purpose="reductions") if axis in self._contended else shards
         return _Axis(shards, replicas, reducers)

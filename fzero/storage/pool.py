@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fzero.storage.arena import Arena
 from fzero.storage.swap import aligned_empty
 
 _MAPPED = 1 << 20  # host tensors from this size on get pages of their own, which direct I/O needs
@@ -24,8 +25,8 @@ class Pool:
     that by itself.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, arena: Arena | None = None) -> None:
+        self.device, self._arena = device, arena
         self.keeps = device.type == "cpu"
         self.lent_bytes = self.peak_bytes = 0
         self._free: list[Tensor] = []
@@ -67,4 +68,6 @@ class Pool:
         # The new buffer can serve whatever a slightly smaller one served.
         if smaller := [index for index, raw in enumerate(self._free) if nbytes / 4 <= len(raw) < nbytes]:
             del self._free[smaller[-1]]
+        if self._arena:
+            return self._arena.allocate(nbytes, torch.uint8)
         return allocate(nbytes, torch.uint8, self.device)

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import TypeVar
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fzero.layout.spec import Disk, Host, Memory
 from fzero.layout.units import cut, round_up
+from fzero.storage.arena import Arena
 from fzero.storage.device import HOST, copy_aside, copy_threads, is_accelerator, pinned_like, record_event
 from fzero.storage.pool import allocate
 from fzero.storage.swap import PAGE_BYTES, SwapFile
@@ -29,6 +30,7 @@ class SlabSpec:
     span: range  # the elements that it holds, of some larger flat tensor
     dtype: torch.dtype
     memory: Memory
+    travels: bool = False  # other ranks read it in collectives
 
     @property
     def nbytes(self) -> int:
@@ -97,11 +99,15 @@ class RamSlab(Slab):
 
     tensor: Tensor
 
-    def __init__(self, spec: SlabSpec, device: torch.device) -> None:
+    def __init__(self, spec: SlabSpec, device: torch.device, arena: Arena | None = None) -> None:
         super().__init__(spec)
         pin = is_accelerator(device) and isinstance(spec.memory, Host) and spec.memory.pin
         self._last: list[torch.Event] = []  # the end of the latest copy between host and device
-        self.tensor = allocate(len(spec.span), spec.dtype, device if spec.memory is None else HOST, pin=pin)
+        if arena and spec.travels:
+            self.tensor = arena.allocate(len(spec.span), spec.dtype, spec.span.start)
+        else:
+            home = device if spec.memory is None else HOST
+            self.tensor = allocate(len(spec.span), spec.dtype, home, pin=pin)
 
     def __del__(self) -> None:
         with suppress(Exception):  # the device may have failed, or be gone at exit
@@ -190,11 +196,13 @@ def spend_caches(specs: Mapping[Key, SlabSpec]) -> dict[Key, SlabSpec]:
     for key, spec in specs.items():
         if isinstance(spec.memory, Disk) and used[spec.memory] + spec.nbytes <= spec.memory.cache_bytes:
             used[spec.memory] += spec.nbytes
-            placed[key] = SlabSpec(spec.span, spec.dtype, Host())
+            placed[key] = replace(spec, memory=Host())
     return placed
 
 
-def create(specs: Mapping[Key, SlabSpec], device: torch.device) -> dict[Key, Slab]:
+def create(
+    specs: Mapping[Key, SlabSpec], device: torch.device, arena: Arena | None = None
+) -> dict[Key, Slab]:
     """Slabs of zeros. Those on one disk share a file, so that a lack of space shows at once and in full."""
     on_disk: dict[Key, Slab] = {}
     for disk in dict.fromkeys(spec.memory for spec in specs.values() if isinstance(spec.memory, Disk)):
@@ -202,4 +210,4 @@ def create(specs: Mapping[Key, SlabSpec], device: torch.device) -> dict[Key, Sla
         *offsets, size = accumulate((round_up(specs[key].nbytes, PAGE_BYTES) for key in keys), initial=0)
         file = SwapFile(disk, size)
         on_disk |= {key: DiskSlab(specs[key], file, at) for key, at in zip(keys, offsets, strict=True)}
-    return {key: on_disk.get(key) or RamSlab(spec, device) for key, spec in specs.items()}
+    return {key: on_disk.get(key) or RamSlab(spec, device, arena) for key, spec in specs.items()}

@@ -1,7 +1,6 @@
 """Every layout gives the single-process result."""
 
 import itertools
-import os
 import random
 
 import pytest
@@ -36,7 +35,7 @@ def check_mlp(stage, k, name, steps=20, **sharding):
 
 
 @pytest.mark.parametrize(("world", "stage", "k"), list(itertools.product([1, 2, 3], [0, 1, 2, 3], [1, 4])))
-def test_every_stage_matches_torch_on_the_global_batch(ranks, world, stage, k):
+def test_every_stage_matches_torch_on_the_global_batch(ranks, transport, world, stage, k):
     for name in ("sgd", "adamw"):
         histories = ranks(world, check_mlp, stage, k, name)
         assert all(history == histories[0] for history in histories)
@@ -47,17 +46,10 @@ def test_other_optimizer_keywords_match_torch(ranks, name):
     ranks(3, check_mlp, 2, 2, name, steps=4, bucket_size=40)
 
 
-def check_native(stage):
-    os.environ["FZERO_COLLECTIVES"] = "native"
-    try:
-        check_mlp(stage, 2, "sgd", steps=3, bucket_size=70)
-    finally:
-        del os.environ["FZERO_COLLECTIVES"]
-
-
 @pytest.mark.parametrize("stage", [0, 1, 2, 3])
-def test_the_collectives_that_nccl_gets_match_too(ranks, stage):
-    ranks(3, check_native, stage)
+def test_the_collectives_that_nccl_gets_match_too(ranks, monkeypatch, stage):
+    monkeypatch.setenv("FZERO_COLLECTIVES", "native")
+    ranks(3, check_mlp, stage, 2, "sgd", steps=3, bucket_size=70)
 
 
 def random_tree(draw, depth=2):
@@ -68,7 +60,7 @@ def random_tree(draw, depth=2):
     return draw.choice([list, tuple, lambda xs: {f"k{9 - i}": x for i, x in enumerate(xs)}])(children)
 
 
-def check_random_case(seed):
+def check_random_case(seed, mesh=None):
     import optree
 
     draw, world = random.Random(seed), fz.world_size()
@@ -84,7 +76,8 @@ def check_random_case(seed):
         "prefetch_bytes": draw.choice([None, 0, 10**6]),
     }
     parts = [*[fz.clip(max_norm or 1)] * bool(max_norm), ours(**options)]
-    for setting in (fz.accumulate(k), fz.shard_optimizer(fz.zero(draw.randrange(4)), **sharding)):
+    spec = fz.zero(draw.randint(1, 3), axis="shard") if mesh else fz.zero(draw.randrange(4))
+    for setting in (fz.accumulate(k), fz.shard_optimizer(spec, mesh=mesh, **sharding)):
         parts.insert(draw.randint(0, len(parts)), setting)
 
     def loss_fn(params, key):
@@ -115,8 +108,15 @@ def check_random_case(seed):
 
 
 @pytest.mark.parametrize(("world", "seed"), list(itertools.product([1, 2, 3], range(16))))
-def test_random_trees_chains_and_calls_match_torch(ranks, world, seed):
+def test_random_trees_chains_and_calls_match_torch(ranks, transport, world, seed):
     ranks(world, check_random_case, 100 * world + seed)
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(s, marks=pytest.mark.slow) for s in range(6, 40))]
+)
+def test_random_cases_match_under_hybrid_sharding(ranks, transport, seed):
+    ranks(4, check_random_case, seed, {"replica": 2, "shard": 2})
 
 
 def run_with_dropout(stage):

@@ -142,14 +142,14 @@ def check(outcomes):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_an_exception_at_a_sample_of_lines_ends_the_call_on_all_ranks(ranks, tmp_path, name):
+def test_an_exception_at_a_sample_of_lines_ends_the_call_on_all_ranks(ranks, transport, tmp_path, name):
     check(ranks(2, inject, tmp_path, name, CALLS.index(name) % 2, SAMPLE)[0])
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(("name", "victim"), [*((name, 1) for name in CALLS), ("save", 0), ("load", 0)])
-def test_an_exception_at_every_line_ends_the_call_on_all_ranks(ranks, tmp_path, name, victim):
+def test_an_exception_at_every_line_ends_the_call_on_all_ranks(ranks, transport, tmp_path, name, victim):
     outcomes = ranks(2, inject, tmp_path, name, victim, None, timeout=1400)[0]
     kinds = list(outcomes.values())
     print(name, "on rank", victim, {kind: kinds.count(kind) for kind in set(kinds)})

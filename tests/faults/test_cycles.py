@@ -24,7 +24,7 @@ def fail(step, state, failure):
     if failure == "another call":
         fz.full_params(state)
     elif failure == "a transfer raises":
-        with mock.patch("fzero.comm.transports.Pairwise._swap", side_effect=ValueError):
+        with mock.patch("fzero.comm.collectives.Group.reduce_scatter", side_effect=ValueError):
             step(state, fz.Microbatches([None]))
     elif failure == "a bad batch":
         step(state, torch.ones(1))
@@ -55,7 +55,7 @@ def test_a_state_is_freed_after_an_error_of_the_only_rank(failure):
     "failure",
     ["the loss raises", "Ctrl-C", "a lone collective", "another call", "a transfer raises", "a bad batch"],
 )
-def test_a_state_is_freed_after_an_error_of_one_rank(ranks, failure):
+def test_a_state_is_freed_after_an_error_of_one_rank(ranks, transport, failure):
     ranks(2, check_freed, failure)
 
 

@@ -73,7 +73,7 @@ def _growth(spec, steps=STEPS, warm=WARM, leak=False):
     ("stage", "offloaded"),
     [*((stage, "") for stage in range(4)), (1, "optimizer"), (2, "optimizer"), (3, "optimizer params")],
 )
-def test_memory_is_flat_over_2000_steps(ranks, tmp_path, stage, offloaded):
+def test_memory_is_flat_over_2000_steps(ranks, transport, tmp_path, stage, offloaded):
     spec = fz.zero(stage, **{f"offload_{part}": fz.Disk(tmp_path) for part in offloaded.split()})
     for growth in ranks(2, _growth, spec, timeout=580):
         # One Python object or one of the weight matrices kept in each step would exceed these.

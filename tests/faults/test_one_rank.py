@@ -47,7 +47,7 @@ def check_schedule(stage):
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-def test_a_schedule_that_raises_on_one_rank_leaves_every_state_as_it_was(ranks, stage):
+def test_a_schedule_that_raises_on_one_rank_leaves_every_state_as_it_was(ranks, transport, stage):
     ranks(3, check_schedule, stage)
 
 
@@ -69,7 +69,7 @@ def check_allocation(name):
 
 
 @pytest.mark.parametrize("name", ALLOCATIONS)
-def test_an_allocation_that_fails_on_one_rank_raises_on_all(ranks, name):
+def test_an_allocation_that_fails_on_one_rank_raises_on_all(ranks, transport, name):
     ranks(3, check_allocation, name)
 
 
@@ -105,7 +105,9 @@ def check_inner_call(stage):
 
 
 @pytest.mark.parametrize("stage", [0, 3])
-def test_mean_loss_inside_a_loss_works_on_all_ranks_and_raises_on_all_if_one_calls_it(ranks, stage):
+def test_mean_loss_inside_a_loss_works_on_all_ranks_and_raises_on_all_if_one_calls_it(
+    ranks, transport, stage
+):
     ranks(3, check_inner_call, stage)
 
 
@@ -124,7 +126,7 @@ def check_late_save(root, then):
 
 
 @pytest.mark.parametrize("then", ["save", "step"])
-def test_after_a_late_save_has_failed_on_all_ranks_they_go_on_together(ranks, tmp_path, then):
+def test_after_a_late_save_has_failed_on_all_ranks_they_go_on_together(ranks, transport, tmp_path, then):
     ranks(3, check_late_save, tmp_path, then)
 
 
@@ -239,7 +241,9 @@ def stack():
 @pytest.mark.parametrize(
     ("event", "cause"), [("exit", "rank 1 has exited"), ("exit in the loss", "rank 1 raised SystemExit: 3")]
 )
-def test_a_rank_that_exits_does_exit_and_the_other_says_why_it_fails(stack, tmp_path, event, cause):
+def test_a_rank_that_exits_does_exit_and_the_other_says_why_it_fails(
+    stack, transport, tmp_path, event, cause
+):
     first, second = two_processes(stack, event, tmp_path)
     assert (second.finish(), first.finish()) == (3, 1)
     assert cause in first.output.splitlines()[-1]

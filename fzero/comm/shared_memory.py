@@ -1,0 +1,180 @@
+"""The transport for CPU ranks of one host, which read each other's tensors where they lie.
+
+Only offsets and signals go through gloo, so a rank that fails or dies ends these waits like any other.
+"""
+
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fzero.comm import job
+from fzero.comm.channel import Channel
+from fzero.comm.transports import Pairwise
+from fzero.errors import FzeroError
+from fzero.storage.arena import Address, PeerArena, open_peer, own_arena
+from fzero.storage.device import HOST
+from fzero.storage.mosaic import Mosaic, Shard
+from fzero.storage.slab import Wait
+from fzero.storage.swap import PAGE_BYTES
+
+_SMALL = 1 << 18  # bytes, below which sending a tensor is as quick as signalling that it can be read
+_TAG = 1  # of the reading thread's messages
+# One thread reads for all groups of a channel, in the order in which the collectives were started.
+_readers: weakref.WeakKeyDictionary[Channel, ThreadPoolExecutor] = weakref.WeakKeyDictionary()
+
+
+def worth_sharing(nbytes: int) -> bool:
+    forced = job.forced_transport()
+    return nbytes > 0 and (forced == "shared" if forced else nbytes >= _SMALL)
+
+
+class _Work(NamedTuple):
+    wait: Wait
+
+
+class SharedMemory(Pairwise):
+    """A collective is three moves: the ranks say where their tensors lie, read, and say that they are done.
+
+    A tensor outside the arena is first copied into it. Small ones, and the other collectives, are sent.
+    """
+
+    def __init__(self, channel: Channel, *groups: dist.ProcessGroup) -> None:
+        super().__init__(channel, *groups)
+        if channel not in _readers:
+            _readers[channel] = ThreadPoolExecutor(1, "fzero-reader")
+        self._reader = _readers[channel]
+        self._arenas: list[PeerArena] = []  # by rank
+
+    def connect(self) -> bool:
+        """Whether every rank of the group can read every other's memory. All get the same answer."""
+        problem = "another rank cannot share memory"
+        try:
+            address = _tried_arena()
+        except (OSError, AttributeError, FzeroError) as error:  # only Linux has `os.memfd_create`
+            address, problem = Address(0, 0, 0), str(error)
+        addresses = [Address(*row) for row in self._exchange(list(address))]
+        if all(each.pid for each in addresses):
+            try:
+                self._arenas = [open_peer(each) for each in addresses]
+            except OSError as error:
+                problem = f"the ranks are not of one host, user and container ({error})"
+        if all(ready for (ready,) in self._exchange([len(self._arenas)])):
+            self.arena = own_arena()
+        elif job.forced_transport() == "shared":
+            raise FzeroError(f"FZERO_COLLECTIVES is 'shared', but {problem}; unset it")
+        return self.arena is not None
+
+    def map_shards(
+        self, shards: Mapping[Hashable, Tensor], kept: Mapping[Hashable, Mosaic]
+    ) -> dict[Hashable, Mosaic]:
+        large = {key: shard for key, shard in shards.items() if worth_sharing(shard.nbytes * self.size)}
+        if not large:
+            return {}
+        offsets = [own_arena().offset_of(shard) for shard in large.values()]
+        by_rank = self._exchange([-1 if offset is None else offset for offset in offsets])
+        mosaics = {}
+        for (key, shard), column in zip(large.items(), zip(*by_rank, strict=True), strict=True):
+            if min(column) >= 0:
+                places = tuple(map(Shard, self._arenas, column))
+                same = key in kept and kept[key].shards == places
+                mosaics[key] = kept[key] if same else Mosaic(places, len(shard), shard.dtype)
+                mosaics[key].refresh()
+        return mosaics
+
+    def all_gather(self, whole: Tensor, shard: Tensor | None) -> Wait:
+        if not worth_sharing(whole.nbytes):
+            return super().all_gather(whole, shard)
+
+        def read(own: Tensor, others: list[Tensor]) -> None:
+            for part, other in zip(self._others(whole), others, strict=True):
+                part.copy_(other)
+            if shard is not None:
+                self._shard(whole, self.rank).copy_(shard)
+
+        return self._share(self._shard(whole, self.rank) if shard is None else shard, read)
+
+    def scratch_size(self, nbytes: int, in_place: bool) -> int:
+        return 0 if worth_sharing(nbytes) else super().scratch_size(nbytes, in_place)
+
+    def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
+        if not worth_sharing(whole.nbytes):
+            return super().reduce_scatter(whole, out, scratch)
+
+        def read(own: Tensor, others: list[Tensor]) -> None:
+            total = self._shard(whole, self.rank)
+            target = total if out is None else out
+            for other in others:
+                total = torch.add(total, self._shard(other, self.rank), out=target)
+
+        return self._share(whole, read)
+
+    def all_reduce(self, tensor: Tensor, op: str) -> Wait:
+        sums_floats = op == "SUM" and tensor.is_floating_point() and tensor.is_contiguous()
+        if not (sums_floats and worth_sharing(tensor.nbytes)):
+            return super().all_reduce(tensor, op)
+        flat = tensor.view(-1)
+
+        def read(own: Tensor, others: list[Tensor]) -> None:
+            total, parts = own.tensor_split(self.size)[self.rank], flat.tensor_split(self.size)
+            for other in others:
+                total += other.tensor_split(self.size)[self.rank]
+            self._meet([0])
+            parts[self.rank].copy_(total)
+            for peer, other in zip(self._peers(), others, strict=True):
+                parts[peer].copy_(other.tensor_split(self.size)[peer])
+
+        return self._share(flat, read)
+
+    def _share(self, tensor: Tensor, read: Callable[[Tensor, list[Tensor]], None]) -> Wait:
+        """Runs `read` on this rank's `tensor` and on its peers', and ends once they have done the same."""
+        arena = own_arena()
+        if arena.offset_of(tensor) is None:
+            tensor = arena.allocate(len(tensor), tensor.dtype).copy_(tensor)
+
+        def run() -> None:
+            offsets, form = self._meet([cast(int, arena.offset_of(tensor))]), (len(tensor), tensor.dtype)
+            with torch.inference_mode():
+                read(tensor, [self._arenas[peer].window(*offsets[peer], *form) for peer in self._peers()])
+            self._meet([0])
+
+        return self._submit(run)
+
+    def _exchange(self, numbers: list[int]) -> list[list[int]]:
+        """Every rank's `numbers`. It waits for the reader, and so for whatever an error has left there."""
+        found: list[list[int]] = []
+        self._submit(lambda: found.extend(self._meet(numbers)))()
+        return found
+
+    def _submit(self, task: Callable[[], None]) -> Wait:
+        work = self._channel.start(self._group, lambda: _Work(self._reader.submit(task).result))
+        return partial(self._channel.wait, work)
+
+    def _meet(self, numbers: list[int]) -> list[list[int]]:
+        """On the reader: waits until the readers of all ranks are here, and returns their `numbers`."""
+        table = torch.tensor([numbers] * self.size, device=HOST)
+        received, sent = [table[peer] for peer in self._peers()], [table[self.rank]] * (self.size - 1)
+        for work in [start() for _, start in self._messages(received, sent, _TAG)]:
+            work.wait()
+        return table.tolist()
+
+
+def _tried_arena() -> Address:
+    """This rank's, if private mappings follow their file and show writes. Some sandboxes' do not."""
+    arena = own_arena()
+    page = arena.allocate(PAGE_BYTES, torch.uint8)
+    mosaic = Mosaic(
+        [Shard(open_peer(arena.address), cast(int, arena.offset_of(page)))], len(page), page.dtype
+    )
+    before = int(mosaic.flat[0])
+    page[0] = 1
+    follows = (before, int(mosaic.flat[0])) == (0, 1) and not mosaic.undo_writes()
+    mosaic.flat[0] = 2
+    if not (follows and mosaic.undo_writes() and mosaic.flat[0] == 1):
+        raise OSError("this system's memory mappings do not behave as Linux's do")
+    return arena.address
