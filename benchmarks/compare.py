@@ -63,21 +63,22 @@ def weigh(device, work, contender):
     def train(work, steps):
         step = contender.build(work.model(device), work, contender.stage, **contender.lean)
         meters.reset_peak(device)
-        return [float(step(work.batch(number, dist.get_rank(), device))) for number in range(steps)]
+        losses = [float(step(work.batch(number, dist.get_rank(), device))) for number in range(steps)]
+        return losses, meters.peak(device)
 
     if device.type == "cpu":
         meters.return_freed_memory()
     train(dataclasses.replace(work, width=16, layers=1, heads=1, tokens=min(8, work.length)), 1)
     baseline = meters.reset_peak(device)
-    losses = train(work, MEMORY_STEPS)
-    return {"losses": losses, "peak_bytes": meters.peak(device) - baseline}
+    losses, peak = train(work, MEMORY_STEPS)
+    return {"losses": losses, "peak_bytes": peak - baseline}
 
 
 def heats(chosen, standard):
-    """On the standard workload stages 1 and 2 are held against DDP, so it runs in their heats as well."""
+    """On the standard workload every stage is held against DDP, so it runs in all heats."""
     for stage in sorted({each.stage for each in chosen}):
         heat = [each for each in chosen if each.stage == stage]
-        if standard and stage in (1, 2) and any(each.name.startswith("fzero") for each in heat):
+        if standard and stage > 0 and any(each.name.startswith("fzero") for each in heat):
             heat += [each for each in chosen if each.name == "ddp"]
         yield stage, heat
 

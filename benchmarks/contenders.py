@@ -5,8 +5,10 @@ A builder takes `(model, workload, stage, **settings)` and returns `step(tokens)
 
 import contextlib
 import importlib.util
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -126,6 +128,12 @@ def fzero(model, work, stage, *, fp32_grads=False, **settings):
         return metrics.loss
 
     return step
+
+
+def fzero_over_gloo(model, work, stage, **settings):
+    """As on ranks that cannot share memory. A state keeps the transport that it began with."""
+    with mock.patch.dict(os.environ, FZERO_COLLECTIVES="pairwise"):
+        return fzero(model, work, stage, **settings)
 
 
 def ddp(model, work, stage, *, bucket_mb=25, compress=True, bucket_view=True):
@@ -249,6 +257,7 @@ CONTENDERS = {
     for each in (
         Contender("compute", 0, compute, "torch"),
         *(Contender(f"fzero-{stage}", stage, fzero, "fzero") for stage in range(4)),
+        *(Contender(f"fzero-gloo-{stage}", stage, fzero_over_gloo, "fzero") for stage in range(4)),
         Contender("ddp", 0, ddp),
         Contender("zero-redundancy", 1, ddp),
         *(

@@ -66,12 +66,29 @@ def reset_peak(device):
         return torch.cuda.memory_allocated()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    return 1024 * _proc("status", "VmRSS")
+    return 1024 * _proc("status", "VmRSS") - _counted_twice()
+
+
+def _counted_twice():
+    """What the resident size holds beyond this process's proportional share (PSS) of shared memory.
+
+    Linux keeps no peak of the PSS, but shared memory stays mapped from one step to the next.
+    """
+    meet = (lambda: dist.all_reduce(torch.zeros(1))) if dist.is_initialized() else lambda: None
+    meet()  # a share depends on what the other ranks have mapped
+    excess = _proc("status", "RssShmem") - _proc("smaps_rollup", "Pss_Shmem")
+    meet()
+    return 1024 * excess
 
 
 def peak(device):
-    """The most bytes in use since `reset_peak`: resident on a CPU, allocated on a GPU."""
-    return torch.cuda.max_memory_allocated() if device.type == "cuda" else 1024 * _proc("status", "VmHWM")
+    """The most bytes in use since `reset_peak`: PSS on a CPU, allocated on a GPU.
+
+    All ranks call it, while they still hold what they have trained.
+    """
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return 1024 * _proc("status", "VmHWM") - _counted_twice()
 
 
 def _nbytes(tensors):

@@ -6,6 +6,7 @@ python benchmarks/predict.py scale [--worlds 8 1024]
 
 import argparse
 import statistics
+import os
 import sys
 import time
 
@@ -38,6 +39,7 @@ def gpt(width, layers, vocab=256):
 
 def measure(device, stage, dtype, width, layers):
     """Runs on each rank. The peak is that of whole steps, above the memory in use after tiny ones."""
+    os.environ["FZERO_COLLECTIVES"] = "pairwise"  # the planner takes CPU ranks to share no memory
     tx, tokens = chain(stage, dtype), torch.arange(TOKENS)[None]
 
     def train(params, loss_fn):

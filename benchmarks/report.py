@@ -10,17 +10,18 @@ from rich.table import Table
 
 # On the standard workload. On any other, fzero only has to be ahead of the peers of its stage.
 SPEED_TARGETS = {
-    ("fzero-1", "ddp"): [1.0],
-    ("fzero-2", "ddp"): [1.0],
+    ("fzero-1", "ddp"): [1.15],
+    ("fzero-2", "ddp"): [1.15],
+    ("fzero-3", "ddp"): [1.15],
     ("fzero-1", "deepspeed-1"): [2.2],
     ("fzero-2", "deepspeed-2"): [1.8, 2.2],
-    ("fzero-3", "deepspeed-3"): [2.0, 3.0],
-    ("fzero-3", "fsdp2-3"): [2.0, 3.0],
+    ("fzero-3", "deepspeed-3"): [2.2],
+    ("fzero-3", "fsdp2-3"): [3.0],
 }
 MEMORY_TARGETS = {"fzero-1": 12.7, "fzero-2": 11.4, "fzero-3": 9.5}
 LOSS_TOLERANCE = {"fp32": 2e-5, "bf16": 5e-3}  # relative, at every step
 CAVEATS = {
-    "cpu": "Much of a CPU ratio comes from avoiding gloo's slow collectives. It says nothing of NCCL.",
+    "cpu": "Much of a CPU ratio comes from avoiding gloo's collectives. It says nothing of NCCL.",
     "cuda": "No contender has been tuned on a GPU. Try other settings with --only NAME:KEY=VALUE.",
 }
 

@@ -14,7 +14,7 @@ from fzero.comm.board import briefly
 from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
-from fzero.comm.shared_memory import SharedMemory, worth_sharing
+from fzero.comm.shared_memory import SharedMemory, least_shared
 from fzero.errors import ErrorReport, FzeroError
 from fzero.storage.device import HOST
 
@@ -73,7 +73,7 @@ class ControlGroup:
             return Group()
         kind = transports.choose(device_type, len(rows[0]))
         groups = [self.channel.group(rows, device_type, f"{purpose} {i}") for i in range(kind.connections)]
-        may_share = kind is transports.Pairwise and worth_sharing(largest)
+        may_share = kind is transports.Pairwise and largest >= least_shared()
         if may_share and (shared := SharedMemory(self.channel, *groups)).connect():
             return Group(shared)
         return Group(kind(self.channel, *groups))

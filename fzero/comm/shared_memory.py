@@ -3,6 +3,7 @@
 Only offsets and signals go through gloo, so a rank that fails or dies ends these waits like any other.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -29,9 +30,12 @@ _TAG = 1  # of the reading thread's messages
 _readers: weakref.WeakKeyDictionary[Channel, ThreadPoolExecutor] = weakref.WeakKeyDictionary()
 
 
-def worth_sharing(nbytes: int) -> bool:
+def least_shared() -> float:
+    """The bytes of the smallest tensor that is shared rather than sent."""
     forced = job.forced_transport()
-    return nbytes > 0 and (forced == "shared" if forced else nbytes >= _SMALL)
+    if forced == "pairwise" or dist.get_backend() == "fake":
+        return math.inf
+    return 1 if forced == "shared" else _SMALL
 
 
 class _Work(NamedTuple):
@@ -48,7 +52,7 @@ class SharedMemory(Pairwise):
         super().__init__(channel, *groups)
         if channel not in _readers:
             _readers[channel] = ThreadPoolExecutor(1, "fzero-reader")
-        self._reader = _readers[channel]
+        self._reader, self._least = _readers[channel], least_shared()
         self._arenas: list[PeerArena] = []  # by rank
 
     def connect(self) -> bool:
@@ -73,7 +77,7 @@ class SharedMemory(Pairwise):
     def map_shards(
         self, shards: Mapping[Hashable, Tensor], kept: Mapping[Hashable, Mosaic]
     ) -> dict[Hashable, Mosaic]:
-        large = {key: shard for key, shard in shards.items() if worth_sharing(shard.nbytes * self.size)}
+        large = {key: shard for key, shard in shards.items() if shard.nbytes * self.size >= self._least}
         if not large:
             return {}
         offsets = [own_arena().offset_of(shard) for shard in large.values()]
@@ -88,7 +92,7 @@ class SharedMemory(Pairwise):
         return mosaics
 
     def all_gather(self, whole: Tensor, shard: Tensor | None) -> Wait:
-        if not worth_sharing(whole.nbytes):
+        if whole.nbytes < self._least:
             return super().all_gather(whole, shard)
 
         def read(own: Tensor, others: list[Tensor]) -> None:
@@ -100,10 +104,10 @@ class SharedMemory(Pairwise):
         return self._share(self._shard(whole, self.rank) if shard is None else shard, read)
 
     def scratch_size(self, nbytes: int, in_place: bool) -> int:
-        return 0 if worth_sharing(nbytes) else super().scratch_size(nbytes, in_place)
+        return 0 if nbytes >= self._least else super().scratch_size(nbytes, in_place)
 
     def reduce_scatter(self, whole: Tensor, out: Tensor | None, scratch: Tensor) -> Wait:
-        if not worth_sharing(whole.nbytes):
+        if whole.nbytes < self._least:
             return super().reduce_scatter(whole, out, scratch)
 
         def read(own: Tensor, others: list[Tensor]) -> None:
@@ -116,7 +120,7 @@ class SharedMemory(Pairwise):
 
     def all_reduce(self, tensor: Tensor, op: str) -> Wait:
         sums_floats = op == "SUM" and tensor.is_floating_point() and tensor.is_contiguous()
-        if not (sums_floats and worth_sharing(tensor.nbytes)):
+        if not sums_floats or tensor.nbytes < self._least:
             return super().all_reduce(tensor, op)
         flat = tensor.view(-1)
 

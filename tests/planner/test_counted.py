@@ -131,7 +131,8 @@ def _peaks():
 @pytest.mark.skipif(
     sys.platform != "linux" or not Path("/proc/self/clear_refs").exists(), reason="reads Linux's peak RSS"
 )
-def test_peak_falls_with_the_stage_and_is_near_the_estimate_with_huge_buckets():
+def test_peak_falls_with_the_stage_and_is_near_the_estimate_with_huge_buckets(monkeypatch):
+    monkeypatch.setenv("FZERO_COLLECTIVES", "pairwise")
     # Ranks of its own: in used ones, malloc fills old holes in the heap and never gives those pages back.
     with contextlib.closing(Ranks()) as fresh:
         peaks = fresh(4, _peaks)
