@@ -5,8 +5,8 @@ python benchmarks/predict.py scale [--worlds 8 1024]
 """
 
 import argparse
-import statistics
 import os
+import statistics
 import sys
 import time
 
