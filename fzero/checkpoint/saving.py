@@ -24,7 +24,7 @@ from fzero.comm.calls import Call, collective, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError, check_count, check_number
 from fzero.state.store import Store
-from fzero.state.train_state import TrainState, store_of
+from fzero.state.train_state import TrainState, store_of, topology_of
 
 _PATIENCE = 5.0  # Seconds for a name to show on a network file system, or for rank 0's next post.
 _SECOND_SAVE = 300.0  # The most seconds that rank 0 gets between a save of its own and a common one.
@@ -94,10 +94,10 @@ def save(
     >>> fz.save("run", state, tag="best", background=True).result().name
     'ckpt-000002-best'
     """
-    store = store_of(state)
     # Half, so that the reason comes before the other ranks give up on this one.
     given = job.timeout().total_seconds() / 2 if timeout is None else timeout
     patience = check_number("save", "timeout", given, open_low=True)
+    store = _usable_store(state, patience)
 
     def prepare() -> tuple[_Request, Share]:
         saves.wait()
@@ -121,6 +121,16 @@ def save(
         return _save_alone(store, prepare, background)
     finish = partial(_follow, store.topology.control, _topic(store), prepare()[0])
     return saves.PendingSave(finish) if background else finish()
+
+
+def _usable_store(state: TrainState, timeout: float) -> Store:
+    """Ctrl-C can leave one rank's state consumed. The others may still be in the step, so it waits."""
+    try:
+        return store_of(state)
+    except FzeroError as error:
+        if isinstance(state, TrainState) and any(unit.divided for unit in topology_of(state).plan.units):
+            topology_of(state).control.vote(error=error, timeout=timeout)
+        raise
 
 
 def _as_json(extra: Any) -> Any:

@@ -41,7 +41,7 @@ USES = {
     "its data": lambda x, weight: x * weight.data + weight,
     "a list": lambda x, weight: x * torch.stack([weight, weight]).mean(0),
     "a keyword": lambda x, weight: torch.mul(x, other=weight),
-    "a copy": lambda x, weight: x * torch.asarray(weight, copy=True, requires_grad=False) + weight,
+    "hidden in a copy": lambda x, weight: x * torch.asarray(weight, copy=True, requires_grad=False) + weight,
     "a custom function": Scale.apply,
     "hidden": hidden,
     "hidden, then visible": lambda x, weight: hidden(x, weight) + weight,
@@ -80,7 +80,7 @@ def check_use(use, expected, stage=2, **options):
         history.append(metrics)
     history = [(metrics.loss.item(), metrics.grad_norm.item()) for metrics in history]
     assert_same_run((state, history), reference([USES["an operation"] if expected is None else use] * 4))
-    assert seen == [[]] + [expected or []] * 3
+    assert seen == [[]] + [expected or []] * 3, seen
 
 
 def check_uses(stage):

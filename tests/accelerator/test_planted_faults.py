@@ -35,12 +35,12 @@ def a_copy_does_not_wait_for_the_last_use_of_its_target():
 
 
 def a_buffer_is_freed_while_a_copy_still_reads_it():
-    """The host waits for the copy, but nothing holds on to the copy's source."""
+    """The stream waits for the copy, but nothing holds on to the copy's source."""
     write = slab.RamSlab.write
 
     def write_a_temporary(self, part, src):
         write(self, part, src.clone())
-        return self._last[0].synchronize if self._last else slab.no_wait
+        return self._last[0].wait if self._last else slab.no_wait
 
     with mock.patch.object(slab.RamSlab, "write", write_a_temporary), wrong_numbers():
         check_offload("2 host", "adamw", ".")

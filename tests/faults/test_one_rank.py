@@ -59,6 +59,23 @@ ALLOCATIONS = {
 }
 
 
+def check_consumed_save(folder):
+    state, step = start()
+    kept, interrupted = state.replace(), mock.Mock(side_effect=KeyboardInterrupt)
+    step(state, 1.0)
+    if fz.rank() == 0:  # it is one step ahead when Ctrl-C comes
+        time.sleep(0.2)
+        with mock.patch("fzero.api.step.split", interrupted), pytest.raises(KeyboardInterrupt):
+            step(kept, 1.0)
+    with pytest.raises(fz.FzeroError, match="consumed"):
+        fz.save(folder, state if fz.rank() else kept, timeout=5)
+    assert_goes_on(kept, step)
+
+
+def test_a_save_of_a_consumed_state_fails_on_a_rank_that_was_still_in_the_step(ranks, tmp_path):
+    ranks(2, check_consumed_save, tmp_path)
+
+
 def check_allocation(name):
     (target, call), (state, step) = ALLOCATIONS[name], start()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="full"):
@@ -245,6 +262,7 @@ def test_a_rank_that_exits_does_exit_and_the_other_says_why_it_fails(stack, tmp_
     assert cause in first.output.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_ctrl_c_on_all_ranks_and_then_a_save_is_saved_or_refused_alike(stack, tmp_path):
     first, second = two_processes(stack, "interrupt", tmp_path)
     assert (first.finish(), second.finish()) == (0, 0), first.output + second.output
