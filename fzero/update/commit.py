@@ -88,8 +88,6 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
     """
     with phase("update"), torch.no_grad():
         stores, verdict = [grads.store for grads in handles], judge(handles)
-        for store in stores:
-            store.settle()
         prepared = [PreparedUpdate(grads, verdict.skip) for grads in handles]
         with stores[0].topology.control.together():  # no rank writes unless all can
             metrics = [report(grads, verdict) for grads in handles]
@@ -98,6 +96,8 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
             for each in prepared:
                 each.rehearse()
             check_skip_limit(stores, counters, verdict)
+            for store in stores:
+                store.settle()
         for store in stores:
             store.broken = "an update stopped half-way through it"
         for grads, rest, run_kernels, advanced in zip(handles, prepared, kernels, counters, strict=True):
