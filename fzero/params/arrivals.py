@@ -39,7 +39,8 @@ class Arriving(ParamView):
         if func in _READ_NO_VALUES:
             with _torch.without_torch_function():
                 return func(*args, **kwargs or {})
-        await_weights(optree.tree_leaves((args, kwargs)))
+        operands: Any = (args, kwargs)
+        await_weights(optree.tree_leaves(operands))
         return func(*args, **kwargs or {})
 
     def _alias(self) -> Tensor:
