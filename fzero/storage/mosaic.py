@@ -37,7 +37,7 @@ class Mosaic:
         with torch.inference_mode(False):
             self.flat = memory.view(dtype)
         self._mapped = np.zeros(round_up(total, PAGE_BYTES) // PAGE_BYTES, bool)  # by page
-        self._edges: list[tuple[int, list[np.ndarray], int]] = []  # the arguments of `os.preadv`
+        self._edges: list[tuple[int, list[memoryview], int]] = []  # the arguments of `os.preadv`
         for index, (arena, offset) in enumerate(shards):
             start, stop = index * size, (index + 1) * size
             first, last = round_up(start, PAGE_BYTES), stop // PAGE_BYTES * PAGE_BYTES
@@ -49,7 +49,7 @@ class Mosaic:
                 edges = [(start, first), (last, stop)]
             else:
                 edges = [(start, stop)]
-            self._edges += [(arena.fd, [memory[a:b].numpy()], origin + a) for a, b in edges if a < b]
+            self._edges += [(arena.fd, [memory[a:b].numpy().data], origin + a) for a, b in edges if a < b]
 
     def refresh(self) -> None:
         for edge in self._edges:
