@@ -7,6 +7,7 @@ new connections, in a new epoch.
 
 import json
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from datetime import timedelta
@@ -19,6 +20,7 @@ import torch.distributed as dist
 from fzero.comm import job
 from fzero.comm.board import board, briefly, posts
 from fzero.comm.roll_call import Status, name_missing, read_statuses
+from fzero.comm.signals import Signals
 from fzero.errors import ErrorReport, FzeroError
 
 T = TypeVar("T")
@@ -70,6 +72,7 @@ class Channel:
         self.gloo_groups: dict[Hashable, dist.ProcessGroup] = {}
         self.device_groups: dict[Hashable, dist.ProcessGroup] = {}  # these outlive an epoch
         self._last = ""  # the error that ended the epoch before
+        self.signals: weakref.WeakSet[Signals] = weakref.WeakSet()  # of ranks that share memory
         self._made = 0  # groups made in this epoch
         self._unfinished: dict[int, _Transfer] = {}
         self._fake = dist.get_backend() == "fake"
@@ -184,6 +187,8 @@ class Channel:
             self.fault, self.waiting_since = fault, None
         for group in list(self.gloo_groups.values()):
             hang_up(group)
+        for signals in list(self.signals):
+            signals.hang_up()
 
     def posted_fault(self) -> Fault | None:
         key = f"{self.epoch}/fault"

@@ -1,7 +1,4 @@
-"""The transport for CPU ranks of one host, which read each other's tensors where they lie.
-
-Only offsets and signals go through gloo, so a rank that fails or dies ends these waits like any other.
-"""
+"""The transport for CPU ranks of one host, which read each other's tensors where they lie."""
 
 import math
 import weakref
@@ -16,6 +13,7 @@ from torch import Tensor
 
 from fzero.comm import job
 from fzero.comm.channel import Channel
+from fzero.comm.signals import Signals
 from fzero.comm.transports import Pairwise
 from fzero.errors import FzeroError
 from fzero.storage.arena import Address, PeerArena, open_peer, own_arena
@@ -25,7 +23,6 @@ from fzero.storage.slab import Wait
 from fzero.storage.swap import PAGE_BYTES
 
 _SMALL = 1 << 18  # bytes, below which sending a tensor is as quick as signalling that it can be read
-_TAG = 1  # of the reading thread's messages
 # One thread reads for all groups of a channel, in the order in which the collectives were started.
 _readers: weakref.WeakKeyDictionary[Channel, ThreadPoolExecutor] = weakref.WeakKeyDictionary()
 
@@ -57,18 +54,24 @@ class SharedMemory(Pairwise):
 
     def connect(self) -> bool:
         """Whether every rank of the group can read every other's memory. All get the same answer."""
-        problem = "another rank cannot share memory"
+        self._submit(lambda: None)()  # what an error has left with the reader must be over
+        problem, own, ready = "another rank cannot share memory", [0, 0, 0, 0], False
         try:
-            address = _tried_arena()
+            address, self._signals = _tried_arena(), Signals(self.rank)
+            own = [*address, self._signals.fd]
         except (OSError, AttributeError, FzeroError) as error:  # only Linux has `os.memfd_create`
-            address, problem = Address(0, 0, 0), str(error)
-        addresses = [Address(*row) for row in self._exchange(list(address))]
+            problem = str(error)
+        rows = self._exchange(own)
+        addresses, pipes = [Address(*row[:-1]) for row in rows], [row[-1] for row in rows]
         if all(each.pid for each in addresses):
             try:
-                self._arenas = [open_peer(each) for each in addresses]
-            except OSError as error:
-                problem = f"the ranks are not of one host, user and container ({error})"
-        if all(ready for (ready,) in self._exchange([len(self._arenas)])):
+                self._arenas = [open_peer(each) for each in addresses]  # this proves that the pids are theirs
+                self._signals.connect([each.pid for each in addresses], pipes)
+                self._channel.signals.add(self._signals)
+                ready = True
+            except (OSError, AttributeError) as error:
+                problem = f"the ranks may not be of one host, user and container ({error})"
+        if all(each for (each,) in self._exchange([ready])):
             self.arena = own_arena()
         elif job.forced_transport() == "shared":
             raise FzeroError(f"FZERO_COLLECTIVES is 'shared', but {problem}; unset it")
@@ -128,7 +131,7 @@ class SharedMemory(Pairwise):
             total, parts = own.tensor_split(self.size)[self.rank], flat.tensor_split(self.size)
             for other in others:
                 total += other.tensor_split(self.size)[self.rank]
-            self._meet([0])
+            self._signals.meet()
             parts[self.rank].copy_(total)
             for peer, other in zip(self._peers(), others, strict=True):
                 parts[peer].copy_(other.tensor_split(self.size)[peer])
@@ -142,29 +145,24 @@ class SharedMemory(Pairwise):
             tensor = arena.allocate(len(tensor), tensor.dtype).copy_(tensor)
 
         def run() -> None:
-            offsets, form = self._meet([cast(int, arena.offset_of(tensor))]), (len(tensor), tensor.dtype)
+            offsets, form = (
+                self._signals.meet(cast(int, arena.offset_of(tensor))),
+                (len(tensor), tensor.dtype),
+            )
             with torch.inference_mode():
-                read(tensor, [self._arenas[peer].window(*offsets[peer], *form) for peer in self._peers()])
-            self._meet([0])
+                read(tensor, [self._arenas[peer].window(offsets[peer], *form) for peer in self._peers()])
+            self._signals.meet()
 
         return self._submit(run)
-
-    def _exchange(self, numbers: list[int]) -> list[list[int]]:
-        """Every rank's `numbers`. It waits for the reader, and so for whatever an error has left there."""
-        found: list[list[int]] = []
-        self._submit(lambda: found.extend(self._meet(numbers)))()
-        return found
 
     def _submit(self, task: Callable[[], None]) -> Wait:
         work = self._channel.start(self._group, lambda: _Work(self._reader.submit(task).result))
         return partial(self._channel.wait, work)
 
-    def _meet(self, numbers: list[int]) -> list[list[int]]:
-        """On the reader: waits until the readers of all ranks are here, and returns their `numbers`."""
-        table = torch.tensor([numbers] * self.size, device=HOST)
-        received, sent = [table[peer] for peer in self._peers()], [table[self.rank]] * (self.size - 1)
-        for work in [start() for _, start in self._messages(received, sent, _TAG)]:
-            work.wait()
+    def _exchange(self, numbers: list[int]) -> list[list[int]]:
+        """Every rank's `numbers`."""
+        table = torch.tensor([numbers] * self.size, dtype=torch.int64, device=HOST)
+        self._swap([table[peer] for peer in self._peers()], [table[self.rank]] * (self.size - 1))()
         return table.tolist()
 
 

@@ -1,6 +1,6 @@
 """The ways in which tensors travel among the ranks of a group. A new one gets a line in `choose`."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -112,19 +112,14 @@ class Pairwise(Transport):
         return [self._shard(whole, peer) for peer in self._peers()]
 
     def _swap(self, received: Sequence[Tensor], sent: Sequence[Tensor]) -> Wait:
-        works = [self._channel.start(group, start) for group, start in self._messages(received, sent, 0)]
-        return lambda: list(map(self._channel.wait, works))
-
-    def _messages(
-        self, received: Sequence[Tensor], sent: Sequence[Tensor], tag: int
-    ) -> Iterator[tuple[dist.ProcessGroup, Callable[[], dist.Work]]]:
-        """The receives from each peer and then the sends, each with its group, ready to start."""
+        works = []
         for part, peer in zip(received, self._peers(), strict=True):
             group = self._groups[peer < self.rank]
-            yield group, partial(group.recv, [part], peer, tag)
+            works.append(self._channel.start(group, partial(group.recv, [part], peer, 0)))
         for part, peer in zip(sent, self._peers(), strict=True):
             group = self._groups[peer > self.rank]
-            yield group, partial(group.send, [part], peer, tag)
+            works.append(self._channel.start(group, partial(group.send, [part], peer, 0)))
+        return lambda: list(map(self._channel.wait, works))
 
 
 def choose(device_type: str, ranks: int) -> type[Transport]:
