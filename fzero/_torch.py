@@ -69,6 +69,13 @@ def has_own_operators(kind: type) -> bool:
     )
 
 
+def as_parameter(tensor: Tensor) -> Tensor:
+    """Marks a subclass as `nn.Parameter(tensor)` does, but without detaching the tensors in it."""
+    if not isinstance(tensor, nn.Parameter):
+        tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
 def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
     """Adds a last pre-hook with kwargs. Unlike torch's method it is quick, and its key is always the same."""
     state = vars(module)

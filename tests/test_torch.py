@@ -56,6 +56,11 @@ def test_make_subclass_shares_memory_and_no_torch_function_gives_plain_results()
     assert view.requires_grad and view.data_ptr() == values.data_ptr() and type(view + 1) is Tensor
 
 
+def test_as_parameter_marks_a_subclass_and_keeps_the_object():
+    view = torch.ones(2).as_subclass(type("Plain", (Tensor,), {}))
+    assert _torch.as_parameter(view) is view and isinstance(view, nn.Parameter)
+
+
 def test_without_torch_function_passes_over_a_subclass():
     view = torch.ones(2).as_subclass(type("Wrapping", (Tensor,), {}))
     with _torch.without_torch_function():

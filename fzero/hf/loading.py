@@ -15,12 +15,11 @@ from transformers.utils import CONFIG_NAME, find_adapter_config_file
 
 from fzero import _transformers
 from fzero.errors import FzeroError
-from fzero.hf.quantising import SUPPORTED, Bitsandbytes
+from fzero.hf.quantising import Bitsandbytes, check_method, freeze_quantised
 from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula, dense_meta
 from fzero.nn.adapting import Adapting
 from fzero.nn.module import Apply, from_module
-from fzero.nn.quantised import is_quantised
 from fzero.state.stored import Entry, are_codes, deferred, entries_of
 
 PathLike = str | os.PathLike[str]
@@ -74,13 +73,8 @@ def load_model(
         peft, name = name, _base_of(name, adapter_options)
     with deferred_loading():
         model = model_class.from_pretrained(name, **kwargs)
-    if (method := _transformers.quantisation(model)) not in (None, *SUPPORTED):
-        raise FzeroError(
-            f"{name} is quantised with {method}, but fzero keeps only {' and '.join(SUPPORTED)} quantised; "
-            "pass a quantization_config with dequantize=True, or load weights that are not quantised"
-        )
-    for weight in filter(is_quantised, model.parameters()):
-        weight.requires_grad_(False)
+    check_method(model)
+    freeze_quantised(model)
     if _transformers.has_own_adapters(model):
         model.set_adapter(model.active_adapters())  # transformers loads an adapter frozen
     if prepare is not None:

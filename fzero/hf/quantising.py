@@ -5,15 +5,33 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from fzero import _transformers
 from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred, computed
 from fzero.layout.formulas import Formula, dense_meta
-from fzero.nn.quantised import Parts, as_weight, parts_of_4bit, state_of_4bit
+from fzero.nn.quantised import Parts, as_weight, is_quantised, parts_of_4bit, state_of_4bit
 
-SUPPORTED = ("bitsandbytes", "torchao")
+_SUPPORTED = ("bitsandbytes", "torchao")
+
+
+def check_method(model: nn.Module) -> None:
+    """Refuses a model, or one within it, whose quantised weights fzero cannot take apart."""
+    for module in model.modules():
+        if (method := _transformers.quantisation(module)) not in (None, *_SUPPORTED):
+            raise FzeroError(
+                f"this {type(module).__name__} is quantised with {method}, but fzero keeps only "
+                f"{' and '.join(_SUPPORTED)} quantised; pass a quantization_config with dequantize=True, or "
+                "load weights that are not quantised"
+            )
+
+
+def freeze_quantised(model: nn.Module) -> None:
+    """transformers marks every weight with a float dtype as trained, and some quantised ones have one."""
+    for weight in filter(is_quantised, model.parameters()):
+        weight.requires_grad_(False)
 
 
 class Bitsandbytes:

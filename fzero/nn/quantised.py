@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fzero._torch import make_subclass, own_parameters
+from fzero._torch import as_parameter, make_subclass, own_parameters
 from fzero.errors import FzeroError
-from fzero.layout.deferred import Deferred
 from fzero.nn.skeleton import Skeleton
 from fzero.nn.wrappers import named_tensors
 from fzero.params.lazy import Lazy
@@ -66,6 +65,16 @@ def taken_apart(module: nn.Module) -> tuple[nn.Module, list[Packed]]:
                 )
             packed.append(Packed(path, attribute, tuple(parts), build))
     return module, packed
+
+
+def with_parts(layer: nn.Module, attribute: str, change: Callable[[str, Tensor], Tensor]) -> Tensor:
+    """A layer's quantised weight, around `change(suffix, part)` of its parts. The layer must then get it."""
+    weight = own_parameters(layer)[attribute]
+    split = _splitter(weight)
+    assert split is not None
+    parts, build = split(attribute, layer, weight)
+    made = build(layer, {suffix: change(suffix, part) for suffix, part in parts.items()})
+    return as_parameter(made)
 
 
 def is_quantised(weight: Tensor) -> bool:
@@ -134,11 +143,8 @@ def _split_4bit(name: str, layer: Any, weight: Any) -> tuple[Parts, Callable[...
 
 
 def _build_4bit(like: Any, settings: dict[str, Any], layer: Any, parts: Parts) -> Tensor:
-    state, table = state_of_4bit(like, parts), own_parameters(layer)
-    vars(layer)["quant_state"] = state
-    # The layer would round its bias in place.
-    if isinstance(table.get("bias"), ParamView) and layer.compute_dtype is not None:
-        table["bias"] = table["bias"].to(layer.compute_dtype)
+    vars(layer)["quant_state"] = state = state_of_4bit(like, parts)
+    _protect_bias(layer)
     return as_weight("Params4bit", parts[""], quant_state=state, module=None, **settings)
 
 
@@ -157,7 +163,25 @@ def _build_8bit(layer: Any, parts: Parts) -> Tensor:
     if hasattr(layer, "state"):
         vars(layer)["state"] = state = copy.copy(layer.state)
         state.CB, state.SCB = parts[""], parts["_scales"]
+    _protect_bias(layer)
     return as_weight("Int8Params", parts[""], CB=None, SCB=parts["_scales"], has_fp16_weights=False)
+
+
+def _protect_bias(layer: nn.Module) -> None:
+    """The layer would round its bias in place, so each forward gets a cast of it."""
+    if isinstance(own_parameters(layer).get("bias"), ParamView) and "_own_bias" not in vars(layer):
+        layer.register_forward_pre_hook(_cast_bias)
+        layer.register_forward_hook(_restore_bias, always_call=True)
+        vars(layer)["_own_bias"] = None
+
+
+def _cast_bias(layer: nn.Module, args: tuple[Any, ...]) -> None:
+    vars(layer)["_own_bias"] = bias = own_parameters(layer)["bias"]
+    own_parameters(layer)["bias"] = bias.to(getattr(layer, "compute_dtype", None) or args[0].dtype)
+
+
+def _restore_bias(layer: nn.Module, args: object, output: object) -> None:
+    own_parameters(layer)["bias"] = vars(layer)["_own_bias"]
 
 
 def _not_yet(name: str) -> str:
@@ -170,14 +194,14 @@ def _not_yet(name: str) -> str:
 def as_weight(kind: str, codes: Tensor, **attributes: Any) -> Tensor:
     """The codes as a parameter of bitsandbytes. Its classes need memory, so other tensors get a namesake."""
     weight: Any
-    if isinstance(codes, Deferred):
-        weight = nn.Parameter(codes.detach(), False)
-    elif isinstance(codes, ParamView):
+    if isinstance(codes, ParamView):
         weight = codes.detach() if isinstance(codes, Lazy) else ParamView.of(codes, codes.path)
         weight.bindings = codes.bindings
-    else:
+    elif type(codes.data) is Tensor:
         weight = make_subclass(getattr(sys.modules["bitsandbytes.nn"], kind), codes, False)
-    if isinstance(weight, Deferred | ParamView):
+    else:
+        weight = nn.Parameter(codes.detach(), False)
+    if type(weight).__name__ != kind:
         weight.__class__ = _namesake(kind, weight.__class__)
     vars(weight).update(attributes)
     return weight

@@ -84,21 +84,34 @@ def check_architecture(name, folder):
     return "experts" if has_experts else kind
 
 
-@pytest.mark.timeout(7200)
-def test_architectures_load_step_and_save_as_in_transformers(ranks, tmp_path):
-    passed, failed = collections.Counter(), {}
-    for name in architectures():
-        try:
-            outcome = ranks(2, check_architecture, name, tmp_path / name)[0]
-            passed[outcome] += not outcome.startswith("skipped")
-        except AssertionError as error:
-            failed[name] = str(error)
-    print(+passed, "failed:", list(failed))
-    silent = [name for name, text in failed.items() if re.search(r"^AssertionError", text, re.MULTILINE)]
-    assert not silent, failed[silent[0]]
-    assert not [name for name in failed if f"`{name}`" not in PAGE.read_text()], "list these in the docs"
-    assert passed.total() >= max(100, 19 * len(failed))
-    assert all(passed[kind] for kind in ("text", "experts", "vision", "speech", "multimodal"))
+@pytest.fixture(scope="module")
+def outcomes():
+    return collections.Counter()
+
+
+@pytest.mark.parametrize("name", sorted(architectures()))
+def test_an_architecture_loads_steps_and_saves_as_in_transformers(
+    ranks, name, tmp_path, outcomes, record_property
+):
+    try:
+        outcome = ranks(2, check_architecture, name, tmp_path)[0]
+    except AssertionError as error:
+        outcomes["failed"] += 1
+        is_silent = re.search(r"^AssertionError", str(error), re.MULTILINE)
+        if is_silent or f"`{name}`" not in PAGE.read_text():
+            raise
+        pytest.xfail("it raises, and the docs list it")
+    outcomes[outcome.partition(":")[0]] += 1
+    if outcome.startswith("skipped"):
+        pytest.skip(outcome)
+    record_property("kind", outcome)
+
+
+def test_a_hundred_architectures_of_all_kinds_pass_and_few_fail(outcomes):
+    if outcomes.total() < len(architectures()):
+        pytest.skip("only a part of the sweep has run")
+    passed = [outcomes[kind] for kind in ("text", "experts", "vision", "speech", "multimodal")]
+    assert all(passed) and sum(passed) >= max(100, 19 * outcomes["failed"]), outcomes
 
 
 def check_hub_model(name, class_name, kind, folder):

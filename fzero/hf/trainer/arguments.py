@@ -1,13 +1,11 @@
-"""Refuses, by name, the training arguments and models that a sharded trainer cannot honour."""
+"""Refuses, by name, the training arguments that a sharded trainer cannot honour."""
 
 from typing import Any
 
 import torch
-from torch import nn
 
 from fzero.comm import job
 from fzero.errors import FzeroError
-from fzero.nn.quantised import is_quantised
 
 _IN_LAYOUT = "the layout shards the model, so leave it out"
 _FULL_EVAL = "it would cast a whole model; bf16=True and fp16=True also apply to evaluation"
@@ -42,9 +40,10 @@ def check_arguments(args: Any) -> None:
         )
     if "underflow_overflow" in args.debug:
         raise FzeroError("hf.sharded cannot honour debug='underflow_overflow': it needs whole weights")
-    for name in ("quantization_config", "device_map"):
-        if (getattr(args, "model_init_kwargs", None) or {}).get(name) is not None:
-            raise FzeroError(f"hf.sharded cannot honour {name} in model_init_kwargs: leave it out")
+    # A map of the whole model to one device, as QLoRA scripts have, says no more than the layout does.
+    device_map = (getattr(args, "model_init_kwargs", None) or {}).get("device_map")
+    if device_map is not None and not (isinstance(device_map, dict) and list(device_map) == [""]):
+        raise FzeroError(f"hf.sharded cannot honour device_map={device_map!r}: {_IN_LAYOUT}")
     if args.n_gpu > 1:
         raise FzeroError(
             f"this process sees {args.n_gpu} GPUs, and hf.sharded needs a process for each; launch the "
@@ -54,14 +53,6 @@ def check_arguments(args: Any) -> None:
         raise FzeroError(
             f"the job has {job.world_size()} ranks, but the TrainingArguments found {args.world_size}, so "
             "they would not divide the data; on CPUs, pass use_cpu=True"
-        )
-
-
-def check_model(model: nn.Module) -> None:
-    if getattr(model, "is_quantized", False) or any(map(is_quantised, model.parameters())):
-        raise FzeroError(
-            "hf.sharded does not take a quantised model; load it without quantization_config, or write the "
-            "loop with hf.from_pretrained"
         )
 
 

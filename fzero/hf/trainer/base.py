@@ -13,9 +13,10 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from fzero.api.evaluate import evaluate
 from fzero.errors import FzeroError
 from fzero.hf.loading import deferred_loading
+from fzero.hf.quantising import check_method, freeze_quantised
 from fzero.hf.trainer import checkpoints
 from fzero.hf.trainer.accelerator import adapt
-from fzero.hf.trainer.arguments import check_arguments, check_model, compute_dtype
+from fzero.hf.trainer.arguments import check_arguments, compute_dtype
 from fzero.hf.trainer.layouts import Layout
 from fzero.hf.trainer.model import Settings, ShardedModel, is_hugging_face, make_whole
 from fzero.hf.trainer.optimizer import OptimizerRules
@@ -39,7 +40,7 @@ class ShardedTrainer(Trainer):
         self._fzero_stepper: Stepper | None = None
         self._fzero_optimizer: Any = None  # the one whose moments the state holds
         super().__init__(*args, **kwargs)
-        check_model(self.model)
+        check_method(self.model)
 
     @property
     def train_state(self) -> TrainState:
@@ -68,7 +69,7 @@ class ShardedTrainer(Trainer):
         """Only this rank's share goes there, later."""
 
     def _fzero_wrap(self, module: nn.Module) -> ShardedModel:
-        check_model(module)
+        check_method(module)
         make_whole(module)
         args = self.args
         device = torch.device("cpu") if args.device.type == "cpu" else args.device  # accelerate says cpu:0
@@ -77,6 +78,7 @@ class ShardedTrainer(Trainer):
 
     def _fzero_take_frozen(self, module: nn.Module) -> None:
         if module is not self.model and all(module is not each.module for each in self._fzero_frozen):
+            freeze_quantised(module)
             self._fzero_frozen.append(self._fzero_wrap(module))
             self._fzero_frozen_models()
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 from transformers import PreTrainedModel
 
-from fzero._torch import own_buffers, own_parameters, unsaved_buffers
+from fzero._torch import unsaved_buffers
 from fzero.api.evaluate import evaluate_anywhere
 from fzero.api.init import init
 from fzero.api.rechain import rechain
@@ -25,10 +25,12 @@ from fzero.api.unshard import whole_leaf
 from fzero.errors import FzeroError
 from fzero.hf.saving import save_pretrained
 from fzero.hf.trainer.moved import forward_to
+from fzero.hf.trainer.places import Place, places, replace_all, swapped
 from fzero.hf.trainer.weights import LiveWeight
 from fzero.layout.deferred import computed
 from fzero.layout.formulas import dense_meta
 from fzero.nn.module import Apply, from_module
+from fzero.nn.quantised import is_quantised
 from fzero.state.train_state import TrainState, store_of
 from fzero.transforms.recipe import Transform
 
@@ -41,13 +43,6 @@ class Settings(NamedTuple):
     seed: int
     autocast: torch.dtype | None
     gather_to_generate: bool
-
-
-class _Place(NamedTuple):
-    layer: nn.Module
-    table: dict[str, Any]  # its parameters or its buffers
-    name: str
-    tensor: Tensor
 
 
 class _Route:
@@ -76,6 +71,7 @@ class ShardedModel:
         self._apply: Apply | None = None
         self._was_training = False  # the module's mode when `_apply` was made
         self._weights: dict[str, Tensor] = {}  # what the module holds between calls
+        self._dtypes: dict[str, torch.dtype] = {}  # of the leaves, as the module had them
         self._paths = WeakIdKeyDictionary()  # of all tensors that have stood for a leaf
         self._routes: dict[str, _Route] = {}
 
@@ -112,22 +108,26 @@ class ShardedModel:
         self.unshard()
         held = self._held()
         caches = [(place, computed(place.tensor.detach())) for place in self._caches()]
-        metas = {path: dense_meta(tensor) for path, tensor in held.items()}
-        params, _ = from_module(self.module, cast_inputs=False)
+        params, apply = from_module(self.module, cast_inputs=False)
         self._state = state = init(
             tx, params, seed=self.settings.seed, device=self.settings.device, donate=donate
         )
         for place, values in caches:
             place.table[place.name] = values.to(state.device)
-        live: dict[int, Tensor] = {}
-        for path, old in held.items():
-            new: Tensor = LiveWeight(self, path, metas[path], state.device)
-            live[id(old)] = nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            self._paths[old] = self._paths[live[id(old)]] = path
-        _replace(self.module, live)
-        if donate:
-            for path, old in held.items():
-                forward_to(old, partial(self._present, path))
+        paths = {id(tensor): path for path, tensor in held.items()}
+
+        def live(old: Tensor, suffix: str, part: Tensor) -> Tensor:
+            if id(old) not in paths:
+                return part
+            path = paths[id(old)] + suffix
+            new = LiveWeight(self, path, dense_meta(apply.metas[path]), state.device)
+            return nn.Parameter(new, part.requires_grad) if isinstance(part, nn.Parameter) else new
+
+        for old, new in replace_all(self.module, live):
+            self._paths[old] = self._paths[new] = paths[id(old)]
+            if donate and not is_quantised(old):  # only aliases of its parts were emptied
+                forward_to(old, partial(self._present, paths[id(old)]))
+        self._dtypes = {path: meta.dtype for path, meta in apply.metas.items()}
         self._weights = self._held()
         handlers: dict[str, Callable[..., Any]] = dict.fromkeys(_NEED_WHOLE, self._when_whole)
         handlers |= {"forward": self._forward, "generate": self._generate}
@@ -145,12 +145,10 @@ class ShardedModel:
         """Gives the module whole weights again, and drops the state."""
         if self._state is None:
             return
-        live = {id(x.tensor): x.tensor for x in _places(self.module) if isinstance(x.tensor, LiveWeight)}
-        wholes = {key: weight.whole() for key, weight in live.items()}
-        self._paths.update((wholes[key], weight.path) for key, weight in live.items())
-        _replace(self.module, wholes)
+        pairs = replace_all(self.module, lambda _, __, x: x.whole() if isinstance(x, LiveWeight) else x)
+        self._paths.update([(new, self._paths[old]) for old, new in pairs if old in self._paths])
         self._remove_routes()
-        self._state, self._apply, self._weights, self._routes = None, None, {}, {}
+        self._state, self._apply, self._weights, self._dtypes, self._routes = None, None, {}, {}, {}
 
     def follow_changes(self) -> Apply:
         """Has later steps run the module with its present hooks and settings."""
@@ -160,9 +158,9 @@ class ShardedModel:
         return self._apply
 
     def read(self, path: str) -> Tensor:
-        if path not in self._weights:
+        if path not in self._dtypes:
             raise FzeroError(f"this {path!r} belonged to a state that is gone; take it from the model again")
-        return whole_leaf(self.state, path).to(self._weights[path].dtype)
+        return whole_leaf(self.state, path).to(self._dtypes[path])
 
     def write(self, path: str, whole: Tensor) -> None:
         if self.is_lent:
@@ -189,7 +187,7 @@ class ShardedModel:
         pairs = [(own, vars(own), vars(twin)) for own, twin in _pairs(self.module, bound)]
         weights = self._weights
         try:
-            self.is_lent, self._weights = True, {path: params[path] for path in weights}
+            self.is_lent, self._weights = True, {path: params[path] for path in weights if path in params}
             for layer, _, attributes in pairs:
                 object.__setattr__(layer, "__dict__", attributes)
             yield
@@ -223,21 +221,16 @@ class ShardedModel:
 
     def _evaluate(self, run: Callable[[], Any], *, gather_once: bool) -> Any:
         """With no backward to follow, it is enough to swap the weights, and the module stays as it is now."""
-        paths = {id(tensor): path for path, tensor in self._weights.items()}
-        places = [place for place in _places(self.module) if id(place.tensor) in paths]
 
-        def swapped(params: Mapping[str, Tensor]) -> Any:
+        def with_weights(params: Mapping[str, Tensor]) -> Any:
             was_lent, self.is_lent = self.is_lent, True
             try:
-                for place in places:
-                    place.table[place.name] = params[paths[id(place.tensor)]]
-                return run()
+                with swapped(self.module, self._weights, params):
+                    return run()
             finally:
                 self.is_lent = was_lent
-                for place in places:
-                    place.table[place.name] = place.tensor
 
-        return evaluate_anywhere(swapped, self.state, gather_once=gather_once)
+        return evaluate_anywhere(with_weights, self.state, gather_once=gather_once)
 
     def _save_pretrained(self, own: Callable[..., Any], /, save_directory: Any, **options: Any) -> None:
         if not self.is_intact:
@@ -274,9 +267,9 @@ class ShardedModel:
         buffers = {path: x for path, x in self.module.named_buffers() if id(x) not in caches}
         return dict(self.module.named_parameters()) | buffers
 
-    def _caches(self) -> Iterator[_Place]:
+    def _caches(self) -> Iterator[Place]:
         """The buffers that are not saved. They stay plain tensors, which a forward may replace."""
-        return (place for place in _places(self.module) if place.name in unsaved_buffers(place.layer))
+        return (place for place in places(self.module) if place.name in unsaved_buffers(place.layer))
 
     @contextmanager
     def _without_routes(self) -> Iterator[None]:
@@ -312,15 +305,3 @@ def _pairs(module: nn.Module, bound: nn.Module) -> list[tuple[nn.Module, nn.Modu
     """The parts of the module with their copies. One that was added since `from_module` has none."""
     twins = dict(bound.named_modules())
     return [(layer, twins[name]) for name, layer in module.named_modules() if name in twins]
-
-
-def _places(module: nn.Module) -> Iterator[_Place]:
-    for layer in module.modules():
-        for table in (own_parameters(layer), own_buffers(layer)):
-            yield from [_Place(layer, table, name, x) for name, x in table.items() if x is not None]
-
-
-def _replace(module: nn.Module, tensors: Mapping[int, Tensor]) -> None:
-    for place in list(_places(module)):
-        if id(place.tensor) in tensors:
-            setattr(place.layer, place.name, tensors[id(place.tensor)])

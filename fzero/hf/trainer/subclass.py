@@ -13,7 +13,8 @@ from transformers import Trainer, TrainingArguments
 
 from fzero.errors import FzeroError
 from fzero.hf.loading import deferred_loading
-from fzero.hf.trainer.arguments import check_arguments, check_model
+from fzero.hf.quantising import check_method
+from fzero.hf.trainer.arguments import check_arguments
 from fzero.hf.trainer.base import ShardedTrainer
 from fzero.hf.trainer.layouts import layout_of
 from fzero.hf.trainer.model import make_whole
@@ -68,17 +69,15 @@ def missing_methods() -> list[str]:
 
 def _before_construction(trainer: Any, stack: ExitStack, args: Any, kwargs: dict[str, Any]) -> None:
     """TRL's constructors load models, add adapters and start servers, so this must come first."""
-    if kwargs.get("quantization_config") is not None:
-        raise FzeroError("hf.sharded does not take quantization_config=; load the model unquantised")
     model = args[0] if args else kwargs.get("model")
     for value in (*args, *kwargs.values()):
         if isinstance(value, TrainingArguments):
             check_arguments(value)
             if isinstance(model, str) and hasattr(value, "model_init_kwargs"):
                 # TRL would spread the model over the GPUs of a single process.
-                value.model_init_kwargs = {"device_map": None, **(value.model_init_kwargs or {})}
+                value.model_init_kwargs = {**(value.model_init_kwargs or {}), "device_map": None}
         elif isinstance(value, nn.Module):
-            check_model(value)
+            check_method(value)
             make_whole(value)  # an earlier trainer may have sharded it
     stack.enter_context(deferred_loading())
     trainer._fzero_adapting = adapting = stack.enter_context(ExitStack())

@@ -1,5 +1,6 @@
 """What a trainer's model holds in place of its weights: tensors that read and write a state when used."""
 
+import copy
 from typing import Any, NoReturn, Protocol
 
 import optree
@@ -10,6 +11,7 @@ from fzero import _torch
 from fzero._torch import Operator, written_arguments
 from fzero.errors import FzeroError
 from fzero.layout.formulas import view_like
+from fzero.nn.quantised import as_weight, is_quantised
 
 
 class Owner(Protocol):
@@ -59,10 +61,13 @@ class LiveWeight(Tensor):
         return nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return memo.setdefault(id(self), self.whole())
+        whole = self.whole()
+        if is_quantised(self):  # its attributes hold the scales
+            whole = as_weight(type(self).__name__, whole, **copy.deepcopy(vars(self), memo))
+        return memo.setdefault(id(self), whole)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.whole().__reduce_ex__(protocol)
+        return copy.deepcopy(self).__reduce_ex__(protocol)
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"<sharded {self.path!r}, shape {tuple(self.shape)}, {self.dtype}>"

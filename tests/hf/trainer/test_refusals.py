@@ -8,7 +8,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import GradientState
-from transformers import BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import fzero as fz
 from fzero import hf
@@ -158,16 +158,3 @@ def check_alone(folder):
 @pytest.mark.slow
 def test_using_the_model_on_one_rank_is_an_error_and_no_hang(ranks, tmp_path):
     ranks(2, launched, check_alone, tmp_path)
-
-
-def check_quantised(folder):
-    config = BitsAndBytesConfig(load_in_4bit=True)
-    model = load(saved(folder), lora=True, quantization_config=config)
-    with pytest.raises(fz.FzeroError, match="quantised model"):
-        trainer_of(hf.sharded(Trainer, STAGE_3), model, folder)
-
-
-@pytest.mark.slow
-def test_a_quantised_model_is_refused(ranks, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    ranks(2, launched, check_quantised, tmp_path)

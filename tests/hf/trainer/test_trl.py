@@ -179,8 +179,8 @@ def check_refusals(folder):
     kind, source = hf.sharded(trl.SFTTrainer, STAGE_3), saved(folder)
     with pytest.raises(fz.FzeroError, match="activation_offloading=True"):
         kind(source, arguments(folder, trl.SFTConfig, activation_offloading=True))
-    with pytest.raises(fz.FzeroError, match="quantization_config="):
-        kind(source, arguments(folder, trl.SFTConfig), quantization_config=object())
+    with pytest.raises(fz.FzeroError, match="device_map='auto'"):
+        kind(source, arguments(folder, trl.SFTConfig, model_init_kwargs={"device_map": "auto"}))
     with pytest.raises(fz.FzeroError, match="use_transformers_continuous_batching=True"):
         grpo(
             hf.sharded(trl.GRPOTrainer, STAGE_3),
