@@ -38,6 +38,7 @@ unsaved_buffers: Callable[[nn.Module], set[str]] = attrgetter("_non_persistent_b
 own_modules: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 state_dict_hooks: Callable[[nn.Module], dict[int, Any]] = attrgetter("_state_dict_hooks")
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"  # their names in `vars(module)`
+_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")  # the names under which torch's wrappers hold a module
 # The entries of `vars(module)` that only serve state dicts, or that follow from other entries.
 IDLE_TABLES = frozenset(
@@ -54,12 +55,20 @@ def without_wrappers(path: str) -> str:
 def gradient_hooks(tensor: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
     """The tables of `register_hook` and `register_post_accumulate_grad_hook`. Later hooks enter them too."""
     tables = []
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if getattr(tensor, name) is None and tensor.is_leaf and tensor.requires_grad:
+    may_train = tensor.requires_grad or isinstance(tensor, nn.Parameter)  # a frozen one may be unfrozen
+    for name in _HOOK_TABLES:
+        if getattr(tensor, name) is None and tensor.is_leaf and may_train:
             setattr(tensor, name, OrderedDict())  # as the first hook would
         table = getattr(tensor, name)
         tables.append({} if table is None else table)
     return tables[0], tables[1]
+
+
+def share_gradient_hooks(source: Tensor, target: Tensor) -> None:
+    """From now on, a hook on either tensor is one on both."""
+    for name in _HOOK_TABLES:
+        if (table := getattr(source, name)) is not None:
+            setattr(target, name, table)
 
 
 def has_own_operators(kind: type) -> bool:

@@ -29,6 +29,7 @@ StateDict = dict[str, Tensor]
 class Loader(NamedTuple):
     open_files: Callable[[Sequence[str]], StateDict]
     bitsandbytes: Callable[[], Any]  # makes the operation that quantises and deserialises for that library
+    notify: Callable[[Any], object]  # gets each model
 
 
 _loader: ContextVar[Loader | None] = ContextVar("loader", default=None)
@@ -45,6 +46,7 @@ def loading_with(loader: Loader) -> Iterator[None]:
     def load(model: Any, state_dict: Any, checkpoint_files: Any, load_config: Any, **kwargs: Any) -> Any:
         if state_dict is not None or not checkpoint_files or (current := _loader.get()) is None:
             return original(model, state_dict, checkpoint_files, load_config, **kwargs)
+        current.notify(model)
         if quantisation(load_config) == "bitsandbytes":
             _replace_bitsandbytes(load_config, current.bitsandbytes())
         # With a device map, it would reserve the whole model's memory on a GPU.
@@ -165,6 +167,15 @@ def hub_state_dict(model: Any) -> HubFiles:
 def save_code(model: Any, folder: str) -> None:
     if model.is_remote_code():
         custom_object_save(model, folder, config=model.config)
+
+
+def saves_model_alone(callback: Any) -> bool:
+    """Whether a logger has rank 0 save the model at the end of training, through a Trainer of its own."""
+    from transformers.integrations import DVCLiveCallback, WandbCallback
+
+    if isinstance(callback, WandbCallback):
+        return callback._log_model.is_enabled
+    return isinstance(callback, DVCLiveCallback) and callback._log_model is True
 
 
 def has_own_adapters(model: Any) -> bool:

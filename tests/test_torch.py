@@ -155,6 +155,15 @@ def test_gradient_hooks_are_the_tables_that_later_hooks_enter():
     assert [*before.values(), *after.values()] == [torch.neg, idle] and weight.grad.eq(-1).all()
 
 
+def test_a_hook_on_one_tensor_enters_the_tables_that_it_shares_with_a_frozen_one():
+    frozen, other = nn.Parameter(torch.ones(2), False), nn.Parameter(torch.ones(2))
+    before, _ = _torch.gradient_hooks(frozen)
+    _torch.share_gradient_hooks(frozen, other)
+    other.register_hook(torch.neg)
+    other.sum().backward()
+    assert list(before.values()) == [torch.neg] and other.grad.eq(-1).all()
+
+
 def test_has_own_operators_passes_over_subclasses_that_only_mark():
     marks = [Tensor, nn.Parameter, type("A", (nn.Parameter,), {}), type("B", (Tensor,), {})]
     own = [type("C", (Tensor,), {name: print}) for name in ("__torch_function__", "__torch_dispatch__")]

@@ -141,6 +141,8 @@ class ControlGroup:
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, by rank. This and the next three may run only after a vote."""
+        if self.alone:
+            return [list(numbers)]
         table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device=HOST)
         table[self.rank] = torch.tensor(numbers, device=HOST)
         traffic.votes += 1

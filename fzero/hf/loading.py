@@ -25,7 +25,7 @@ from fzero.state.stored import Entry, are_codes, deferred, entries_of
 PathLike = str | os.PathLike[str]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 # These place the weights, which is the layout's job, or read them in another way.
-_REFUSED = ("device_map", "tp_plan", "tp_size", "device_mesh", "distributed_config", "gguf_file")
+PLACING_OPTIONS = ("device_map", "tp_plan", "tp_size", "device_mesh", "distributed_config", "gguf_file")
 
 
 def from_pretrained(
@@ -57,7 +57,7 @@ def load_model(
     **kwargs: Any,
 ) -> nn.Module:
     """The module behind `from_pretrained`. Its weights are `Deferred`, and it can be changed as usual."""
-    for option in _REFUSED:
+    for option in PLACING_OPTIONS:
         if kwargs.get(option) is not None:
             raise FzeroError(f"hf.from_pretrained does not take {option}=; the layout places the weights")
     if kwargs.get("output_loading_info"):
@@ -92,9 +92,9 @@ def load_model(
     return model if training else model.eval()
 
 
-def deferred_loading() -> AbstractContextManager[None]:
+def deferred_loading(notify: Callable[[nn.Module], object] = lambda _: None) -> AbstractContextManager[None]:
     """In this block, every `from_pretrained` of transformers gives a model of deferred weights."""
-    return _transformers.loading_with(_transformers.Loader(_open, Bitsandbytes))
+    return _transformers.loading_with(_transformers.Loader(_open, Bitsandbytes, notify))
 
 
 def _base_of(adapter: str, options: dict[str, Any]) -> str:

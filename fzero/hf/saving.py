@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,19 @@ from typing import Any
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from torch import Tensor
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from fzero import _transformers
 from fzero.checkpoint import files
 from fzero.checkpoint.export import write_whole
 from fzero.checkpoint.formats import as_path
 from fzero.comm.calls import collective
-from fzero.hf.tensors import adapter_tensors, has_adapters, in_turn, model_of
+from fzero.hf.tensors import adapter_tensors, has_adapters, in_turn, model_of, note_rounding
 from fzero.layout.deferred import Deferred, computed
 from fzero.nn.module import Apply
 from fzero.state.train_state import TrainState, store_of
 
-_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.new)?")
 
 
 @collective("save")
@@ -53,6 +54,7 @@ def save_pretrained(
         if writes:
             model.save_pretrained(folder)
     else:
+        note_rounding(state, apply)
         _save_weights(model, folder, max_shard_size, writes)
         if writes:
             _save_configs(model, folder)
@@ -82,37 +84,43 @@ def _save_weights(model: Any, folder: Path, max_shard_size: int | str, writes: b
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=max_shard_size,
     )
-    if writes:
-        _remove_old_weights(folder, keep=[] if split.is_sharded else [SAFE_WEIGHTS_NAME])
-    for file, names in split.filename_to_tensors.items():
-        # All ranks must gather in the order in which the file is written, which is the widest dtype first.
-        names = sorted(names, key=lambda name: -tensors[name].itemsize)
-        values = in_turn(tensors[name] for name in names)
+    metadata = {"total_parameters": model.num_parameters(), **split.metadata}
+    index = {"metadata": metadata, "weight_map": split.tensor_to_filename} if split.is_sharded else None
+    # An earlier model stays until all of this one is written.
+    staged = {file: folder / f"{file}.new" for file in split.filename_to_tensors}
+    with ExitStack() as cleanup:
+        for file, names in split.filename_to_tensors.items():
+            # All ranks must gather in the order in which the file is written: the widest dtype first.
+            ordered = {name: tensors[name] for name in sorted(names, key=lambda n: -tensors[n].itemsize)}
+            values = in_turn(ordered.values())
+            if writes:
+                cleanup.callback(staged[file].unlink, missing_ok=True)
+                streams = [files.Stream(n, x.shape, x.dtype, _next_flat(values)) for n, x in ordered.items()]
+                write_whole(staged[file], streams, header)
+            else:
+                for _ in values:
+                    pass
         if writes:
-            streams = [files.Stream(n, tensors[n].shape, tensors[n].dtype, _next_flat(values)) for n in names]
-            write_whole(folder / file, streams, header)
-        else:
-            for _ in values:
-                pass
-    if writes and split.is_sharded:
-        metadata = {"total_parameters": model.num_parameters(), **split.metadata}
-        index = json.dumps(
-            {"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True
-        )
-        with files.naming("write", folder / SAFE_WEIGHTS_INDEX_NAME):
-            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(index + "\n", encoding="utf-8")
+            _replace_weights(folder, staged, index)
 
 
 def _next_flat(values: Iterator[Tensor]) -> Iterator[Tensor]:
     return map(torch.flatten, islice(values, 1))
 
 
-def _remove_old_weights(folder: Path, keep: list[str]) -> None:
-    """An old single file would hide new shards, and an old index could name a mix of old and new ones."""
+def _replace_weights(folder: Path, staged: dict[str, Path], index: dict[str, Any] | None) -> None:
+    """An old index could name a mix of old and new shards, and an old single file would hide new ones."""
     with files.naming("write", folder):
+        (folder / SAFE_WEIGHTS_INDEX_NAME).unlink(missing_ok=True)
+        for file, path in staged.items():
+            path.replace(folder / file)
+        if index is not None:
+            text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(text, encoding="utf-8")
         for path in folder.iterdir():
-            if _WEIGHT_FILES.fullmatch(path.name) and path.name not in keep:
+            if _WEIGHT_FILES.fullmatch(path.name) and path.name not in staged:
                 path.unlink()
+        files.sync_directory(folder)
 
 
 def _save_configs(model: Any, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """A live state as a Hugging Face model of deferred weights, and its tensors one at a time."""
 
+import copy
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -17,6 +18,7 @@ from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula
 from fzero.nn.module import Apply
 from fzero.nn.wrappers import named_tensors, unwrapped
+from fzero.state.found import note
 from fzero.state.redistribute import SHARES, WHOLE, redistribute
 from fzero.state.train_state import TrainState, store_of
 
@@ -103,8 +105,34 @@ def _merged(model: Any) -> Any:
             "merge=True would quantise the adapter's changes away; save the adapter, load it over the base "
             "with hf.from_pretrained(base, peft=adapter) and no quantization_config, and merge that"
         )
+    # peft would compare the addresses of tied embeddings, and these have none.
+    base = model.get_base_model()
+    base.config = config = copy.deepcopy(base.config)  # the caller's model has the same object
+    if was_tied := getattr(config, "tie_word_embeddings", False):
+        config.tie_word_embeddings = False
     with torch.no_grad():
-        return model.merge_and_unload()
+        merged = model.merge_and_unload()
+    if was_tied:
+        config.tie_word_embeddings = not _has_separate_head(merged)
+    return merged
+
+
+def _has_separate_head(model: Any) -> bool:
+    try:
+        return model.get_output_embeddings().weight is not model.get_input_embeddings().weight
+    except (NotImplementedError, AttributeError):
+        return False
+
+
+def note_rounding(state: TrainState, apply: Apply) -> None:
+    """A frozen weight has no master, so mixed precision has rounded it for good."""
+    held = {path: store_of(state).tensors.get((path, "param")) for path in apply.metas}
+    rounded = [path for path, x in held.items() if x and x.dtype.itemsize < apply.metas[path].itemsize]
+    if rounded:
+        note(
+            f"{len(rounded)} weights, such as {rounded[0]!r}, were held in 16 bits alone, and come back so "
+            "rounded; if their files had more, use mixed_precision with autocast=True or keep_fp32="
+        )
 
 
 @collective("unshard")

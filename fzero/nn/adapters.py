@@ -1,6 +1,8 @@
 """Starts adapters that were made on the meta device, by having peft make them again over the real base."""
 
+import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +19,10 @@ from fzero.nn.pretrained import by_module
 from fzero.nn.wrappers import bare, named_tensors, put, unwrapped
 from fzero.state.sources import Sources
 from fzero.storage.device import HOST, seeded
+
+# With other values of these, the same tensors change the model in another way.
+_MEANINGS = ("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora", "init_lora_weights")
+_STARTS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def start_adapters(leaves: Sequence[Leaf], sources: Sources) -> None:
@@ -61,6 +67,8 @@ def _start(model: Any, leaves: dict[str, Leaf], sources: Sources, saved: dict[st
             "cannot start on the meta device; use hf.from_pretrained(peft=...), or a model with real weights"
         )
     if saved and sources.found:
+        for folder in sources.found.files.adapter_folders:
+            _check_config(configs[active], folder / "adapter_config.json")
         writes = {name: times_written(made[name]) for name in leaves}
         sources.found.adapter_unused = _peft.load_adapter(twin, saved, active)
         for name, leaf in leaves.items():
@@ -73,6 +81,20 @@ def _start(model: Any, leaves: dict[str, Leaf], sources: Sources, saved: dict[st
             sources.assign(leaf, tensor, unless_initialized=True)
         elif leaf.path in in_base and not _has_formula(tensor, formulas[leaf.path]):
             sources.assign(leaf, tensor)
+
+
+def _check_config(config: Any, file: Path) -> None:
+    saved = json.loads(file.read_bytes()) if file.is_file() else {}
+    for name in filter(saved.__contains__, _MEANINGS):
+        values = saved[name], getattr(config, name, None)
+        is_harmless = name == "init_lora_weights" and not any(
+            str(each).lower().startswith(_STARTS_THAT_CHANGE_THE_BASE) for each in values
+        )
+        if values[0] != values[1] and not is_harmless:
+            raise FzeroError(
+                f"{file} has {name}={values[0]!r}, but the model's adapter has {values[1]!r}; make the "
+                "adapter with peft.PeftConfig.from_pretrained of that folder"
+            )
 
 
 def _has_formula(tensor: Tensor, formula: Formula) -> bool:

@@ -66,6 +66,11 @@ class Watch:
                 stacklevel=2,
             )
 
+    def has_changes(self) -> bool:
+        """Looks at all submodules, and does not warn."""
+        modules = ((path, reference()) for path, reference in self._modules)
+        return any(any(self._changes(path, module)) for path, module in modules if module is not None)
+
     def _changes(self, path: str, module: nn.Module) -> Iterator[str]:
         # The mode of the whole model is for each call to choose. A part that differs from it is a setting.
         root = self._root()

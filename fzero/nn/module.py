@@ -167,6 +167,10 @@ class Apply:
         tensors = self._tensors(params)
         return self._bind(tensors, _bindings(tensors), training, moved)
 
+    def is_outdated(self) -> bool:
+        """Whether the caller's module has changed in a way that this does not follow."""
+        return self._watch.has_changes()
+
     def meta_copy(self, at_least: torch.dtype | None = None) -> nn.Module:
         """The module as `from_module` took it, on the meta device, for the caller to change."""
         return self._skeleton.copy([_meta(each, at_least) for each in self.metas.values()])[0]

@@ -22,6 +22,12 @@ def check_module(module: nn.Module) -> None:
                 f"{name} is a TorchScript module, which cannot be bound to other weights; pass the module as "
                 "it was before torch.jit.script or trace, or use torch.compile"
             )
+        places = set(vars(each).get("hf_device_map", {}).values())
+        if len(places) > 1 or getattr(vars(each).get("_hf_hook"), "offload", False):
+            raise FzeroError(
+                f"accelerate has spread {name} over devices or offloaded it, and it would move the weights "
+                "by itself; load the model without a device_map, as the layout places them"
+            )
         if type(each).get_extra_state is not nn.Module.get_extra_state:
             extras.append(f"get_extra_state of {name}")
         elif state_dict_hooks(each):

@@ -36,6 +36,7 @@ class Weights:
         for file in (file for each in sources for file in _files(each)):
             (adapter if file.name == _ADAPTER else self.entries).update(entries_of(file))
         self.tensors, self.adapter = deferred(self.entries), deferred(adapter)
+        self.adapter_folders = {entry.file.parent for entry in adapter.values()}
 
     def other_names(self, leaf: Leaf, name: str) -> list[str]:
         """The further names under which the files hold a tied leaf, if they hold it as `name`."""

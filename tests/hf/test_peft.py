@@ -70,6 +70,24 @@ def test_a_method_starts_trains_saves_and_merges_as_in_peft(ranks, method, tmp_p
     ranks(2, check_method, method, tmp_path)
 
 
+def check_tied_merge(changes, folder):
+    source, config = saved("tied", folder / "source"), LoraConfig(**LINEAR | changes)
+    torch.manual_seed(0)
+    params, apply = hf.from_pretrained(source, peft=copy.deepcopy(config))
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model_class("tied").from_pretrained(source), config)
+    state = train_both(start(params), apply, model)
+    models.on_first_rank(lambda: model.merge_and_unload().save_pretrained(folder / "theirs"))
+    for _ in range(2):  # the first must leave the model's config as it was
+        hf.save_pretrained(folder / "ours", state, apply, merge=True)
+        assert_same_folders(folder / "ours", folder / "theirs")
+
+
+@pytest.mark.parametrize("changes", [{}, {"modules_to_save": ["lm_head"]}, {"target_modules": ["lm_head"]}])
+def test_a_model_with_tied_embeddings_merges_as_in_peft(ranks, changes, tmp_path):
+    ranks(2, check_tied_merge, changes, tmp_path)
+
+
 def test_prepare_changes_the_base_and_steps_run_all_of_it_in_training_mode(tmp_path):
     modes = []
 

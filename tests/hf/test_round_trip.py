@@ -1,6 +1,7 @@
 """Loading, training and saving, against `from_pretrained`, PyTorch and `save_pretrained` in one process."""
 
 import warnings
+import errno
 from functools import partial
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 
 import fzero as fz
 from fzero import hf
+from fzero.checkpoint.export import write_whole
 from fzero.state.redistribute import redistribute
 from tests.hf import models
 from tests.hf.models import assert_holds, assert_same_folders, model_class, saved, start, train_both
@@ -168,3 +170,39 @@ def check_failed_write(folder):
 
 def test_a_folder_that_cannot_be_written_fails_on_all_ranks(ranks, tmp_path):
     ranks(2, check_failed_write, tmp_path)
+
+
+@pytest.mark.parametrize("first", ["4KB", "1GB"])
+def test_a_save_that_fails_leaves_the_earlier_model(first, tmp_path):
+    def fills_the_disk(file, *args):
+        if "00002-of" in file.name:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_whole(file, *args)
+
+    params, apply = hf.from_pretrained(saved("llama", tmp_path, max_shard_size=first), dtype=torch.float64)
+    state, before = start(params), {path: path.read_bytes() for path in tmp_path.iterdir()}
+    with mock.patch("fzero.hf.saving.write_whole", fills_the_disk), pytest.raises(OSError, match="No space"):
+        hf.save_pretrained(tmp_path, state, apply, max_shard_size="8KB")
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_saving_says_when_frozen_weights_were_rounded(tmp_path, caplog):
+    params, apply = hf.from_pretrained(
+        saved("llama", tmp_path), prepare=lambda x: x.lm_head.requires_grad_(False)
+    )
+    for keep, rounds in (("lm_head.*", False), ((), True)):
+        state = start(params, fz.mixed_precision(torch.bfloat16, keep_fp32=keep), fz.sgd(0.1))
+        hf.save_pretrained(tmp_path / "out", state, apply)
+        ours, source = (
+            load_file(x / "model.safetensors")["lm_head.weight"] for x in (tmp_path / "out", tmp_path)
+        )
+        assert (
+            ("such as 'lm_head.weight', were held in 16 bits" in caplog.text) == rounds != ours.equal(source)
+        )
+
+
+def test_a_model_that_accelerate_has_offloaded_is_refused(tmp_path):
+    places = {"model": "cpu", "lm_head": "disk"}
+    model = model_class("llama").from_pretrained(saved("llama", tmp_path), device_map=places)
+    with pytest.raises(fz.FzeroError, match="load the model without a device_map"):
+        fz.from_module(model)

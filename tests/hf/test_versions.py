@@ -86,3 +86,8 @@ from fzero import hf
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert "fzero.hf needs peft; run pip install 'fzero[hf]'" in result.stderr
+
+
+def test_loggers_still_keep_their_setting_in_this_attribute():
+    for kind in (transformers.integrations.WandbCallback, transformers.integrations.DVCLiveCallback):
+        assert "self._log_model" in inspect.getsource(kind.on_train_end)

@@ -1,6 +1,7 @@
 """`init(weights=)` on a model that was built on the meta device, against `from_pretrained`."""
 
 import copy
+import dataclasses
 import logging
 
 import peft
@@ -234,3 +235,13 @@ def check_saved_adapter(folder):
 
 def test_a_base_and_a_saved_adapter_load_together(ranks, tmp_path):
     ranks(2, check_saved_adapter, tmp_path)
+
+
+@pytest.mark.parametrize("change", [{"lora_alpha": 64}, {"use_rslora": True}, {"init_lora_weights": "pissa"}])
+def test_an_adapter_that_was_saved_with_another_meaning_is_refused(change, tmp_path):
+    source, config = saved("llama", tmp_path / "base"), dataclasses.replace(METHODS["lora"], **change)
+    peft.get_peft_model(model_class("llama").from_pretrained(source), config).save_pretrained(
+        tmp_path / "own"
+    )
+    with pytest.raises(fz.FzeroError, match=f"adapter_config.json has {next(iter(change))}="):
+        start(with_adapter("lora")[0], weights=[source, tmp_path / "own"])

@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
+from fzero import _transformers
 from fzero.comm import job
 from fzero.errors import FzeroError
+from fzero.hf.loading import PLACING_OPTIONS
 
 _IN_LAYOUT = "the layout shards the model, so leave it out"
 _FULL_EVAL = "it would cast a whole model; bf16=True and fp16=True also apply to evaluation"
@@ -26,6 +28,7 @@ _REFUSED = {
     "use_transformers_continuous_batching": "leave it out, and the model uses generate()",
     "activation_offloading": "it ends before fzero's backward begins; use gradient_checkpointing",
 }
+_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 
 
@@ -40,10 +43,15 @@ def check_arguments(args: Any) -> None:
         )
     if "underflow_overflow" in args.debug:
         raise FzeroError("hf.sharded cannot honour debug='underflow_overflow': it needs whole weights")
-    # A map of the whole model to one device, as QLoRA scripts have, says no more than the layout does.
-    device_map = (getattr(args, "model_init_kwargs", None) or {}).get("device_map")
-    if device_map is not None and not (isinstance(device_map, dict) and list(device_map) == [""]):
-        raise FzeroError(f"hf.sharded cannot honour device_map={device_map!r}: {_IN_LAYOUT}")
+    if args.mixed_precision not in _DTYPES:
+        raise FzeroError(
+            f"hf.sharded cannot honour mixed_precision={args.mixed_precision!r}: use bf16 or fp16"
+        )
+    for name, value in (getattr(args, "model_init_kwargs", None) or {}).items():
+        # A map of the whole model to one device, as QLoRA scripts have, says no more than the layout does.
+        harmless = value is None or (name == "device_map" and isinstance(value, dict) and list(value) == [""])
+        if name in PLACING_OPTIONS and not harmless:
+            raise FzeroError(f"hf.sharded cannot honour {name}={value!r}: {_IN_LAYOUT}")
     if args.n_gpu > 1:
         raise FzeroError(
             f"this process sees {args.n_gpu} GPUs, and hf.sharded needs a process for each; launch the "
@@ -56,6 +64,15 @@ def check_arguments(args: Any) -> None:
         )
 
 
+def check_callbacks(callbacks: list[Any]) -> None:
+    if job.world_size() > 1 and (alone := list(filter(_transformers.saves_model_alone, callbacks))):
+        raise FzeroError(
+            f"hf.sharded cannot honour the log_model setting of {type(alone[0]).__name__}, which saves the "
+            "model on rank 0 alone; unset WANDB_LOG_MODEL or HF_DVCLIVE_LOG_MODEL, and log the folder of "
+            "trainer.save_model()"
+        )
+
+
 def compute_dtype(args: Any) -> torch.dtype | None:
     """Of mixed precision, which `accelerate launch` may also have asked for."""
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+    return _DTYPES[args.mixed_precision]

@@ -1,14 +1,16 @@
 """The methods of Trainer that fzero overrides. Names that begin with `_fzero` are its own."""
 
 import os
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers import Trainer
 from transformers.trainer import TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fzero.api.evaluate import evaluate
 from fzero.errors import FzeroError
@@ -16,7 +18,7 @@ from fzero.hf.loading import deferred_loading
 from fzero.hf.quantising import check_method, freeze_quantised
 from fzero.hf.trainer import checkpoints
 from fzero.hf.trainer.accelerator import adapt
-from fzero.hf.trainer.arguments import check_arguments, compute_dtype
+from fzero.hf.trainer.arguments import check_arguments, check_callbacks, compute_dtype
 from fzero.hf.trainer.layouts import Layout
 from fzero.hf.trainer.model import Settings, ShardedModel, is_hugging_face, make_whole
 from fzero.hf.trainer.optimizer import OptimizerRules
@@ -56,6 +58,8 @@ class ShardedTrainer(Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         check_arguments(self.args)
+        if self.args.ddp_timeout != type(self.args).ddp_timeout:
+            os.environ.setdefault("FZERO_TIMEOUT", str(self.args.ddp_timeout))
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise FzeroError("accelerate is set up for FSDP or DeepSpeed; launch hf.sharded with torchrun")
@@ -86,7 +90,7 @@ class ShardedTrainer(Trainer):
         for model in self._fzero_frozen:
             if not (model.is_sharded and model.is_intact):
                 # A reference model may share layers with the trained one, so those must not be emptied.
-                model.shard(self._fzero_layout.frozen(self.args), donate=False)
+                model.shard(self._fzero_layout.frozen(self.args, model.module), donate=False)
         return self._fzero_frozen
 
     def _fzero_current(self) -> ShardedModel:
@@ -102,6 +106,13 @@ class ShardedTrainer(Trainer):
             self._fzero_optimizer = None
         return model
 
+    def _fzero_as_reference(self) -> AbstractContextManager[None]:
+        """In this block the model computes with weights that are rounded as they will be in training."""
+        model = self._fzero_model()
+        if self._fzero_stepper or compute_dtype(self.args) is None:
+            return nullcontext()
+        return model.copied(self._fzero_layout.frozen(self.args, model.module))
+
     # Training
 
     def _inner_training_loop(self, *args: Any, **kwargs: Any) -> Any:
@@ -114,6 +125,7 @@ class ShardedTrainer(Trainer):
         self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any
     ) -> Any:
         check_arguments(self.args)
+        check_callbacks(self.callback_handler.callbacks)
         model, layout = self._fzero_current(), self._fzero_layout
         self.model.train()
         if self._created_lr_scheduler:
@@ -124,7 +136,9 @@ class ShardedTrainer(Trainer):
             self.args, OptimizerRules(self.optimizer, model.path_of, model.trained()), max_steps
         )
         if model.is_sharded and model.is_intact:
-            if self._fzero_optimizer not in (None, self.optimizer):  # a new optimizer starts without moments
+            # A new optimizer starts without moments. A schedule in the chain starts again with them.
+            is_new = training.has_schedule or self.optimizer is not self._fzero_optimizer
+            if is_new and self._fzero_optimizer is not None:
                 model.rechain(layout.sharding(self.args))
                 model.state = model.state.replace(step=0, donate=True)
             model.rechain(training.tx)
@@ -167,9 +181,8 @@ class ShardedTrainer(Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         models, prediction_step = [self._fzero_model(), *self._fzero_frozen_models()], self.prediction_step
-        if self._fzero_stepper is None:
-            for model in models:
-                model.follow_changes()
+        for model in models:
+            model.keep_up()
 
         def predict(*inputs: Any, **options: Any) -> Any:
             def run(*params: Any) -> Any:
@@ -202,6 +215,12 @@ class ShardedTrainer(Trainer):
         model.save(folder, tokenizer=tokenizer if self.processing_class is None else self.processing_class)
         checkpoints.on_first_rank(partial(torch.save, self.args, os.path.join(folder, TRAINING_ARGS_NAME)))
 
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        name, only_model = f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}", self.args.save_only_model
+        folder = os.path.join(self._get_output_dir(trial), name)
+        checkpoints.on_first_rank(partial(checkpoints.remove_stale, folder, only_model=only_model))
+        super()._save_checkpoint(model, trial)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpoints.save_training(output_dir, self._fzero_model(), self.optimizer, self.lr_scheduler)
 
@@ -210,7 +229,8 @@ class ShardedTrainer(Trainer):
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         checkpoints.check_resumable(resume_from_checkpoint)
-        if not checkpoints.has_state(resume_from_checkpoint):
+        # peft's files may hold frozen weights that fzero's leave out, such as resized embeddings.
+        if isinstance(self.model, PeftModel) or not checkpoints.has_state(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

@@ -1,5 +1,6 @@
 """The part of a trainer's checkpoint that stands in place of optimizer.pt: a checkpoint of fzero's."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from fzero.checkpoint import load, save
 from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
+from fzero.hf.tensors import has_adapters
 from fzero.hf.trainer.model import ShardedModel
 
 _STATE, _GROUPS = "fzero", "param_groups.pt"
@@ -18,7 +20,15 @@ _FOREIGN = (OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, "optimizer_0", "global_step*")  
 
 
 def has_state(checkpoint: str) -> bool:
-    return Path(checkpoint, _STATE).is_dir()
+    """Each save removes an optimizer.pt, so one that is there was written later, by a run without fzero."""
+    return Path(checkpoint, _STATE).is_dir() and not Path(checkpoint, OPTIMIZER_NAME).exists()
+
+
+def remove_stale(checkpoint: str, *, only_model: bool) -> None:
+    """What an earlier run left in this folder, and this save will not replace, would be loaded as its own."""
+    Path(checkpoint, OPTIMIZER_NAME).unlink(missing_ok=True)
+    if only_model and has_state(checkpoint):
+        shutil.rmtree(Path(checkpoint, _STATE))
 
 
 def check_resumable(checkpoint: str) -> None:
@@ -44,7 +54,7 @@ def save_training(checkpoint: str, model: ShardedModel, optimizer: Any, schedule
     groups = [{k: x for k, x in group.items() if k != "params"} for group in optimizer.param_groups]
     on_first_rank(lambda: torch.save(groups, Path(checkpoint, _GROUPS)))
     on_first_rank(lambda: torch.save(scheduler.state_dict(), Path(checkpoint, SCHEDULER_NAME)))
-    save(Path(checkpoint, _STATE), model.state, frozen=False, keep=1)
+    save(Path(checkpoint, _STATE), model.state, frozen=not has_adapters(model.module), keep=1)
 
 
 def load_training(checkpoint: str, model: ShardedModel, optimizer: Any, scheduler: Any) -> None:
@@ -54,7 +64,14 @@ def load_training(checkpoint: str, model: ShardedModel, optimizer: Any, schedule
             f"resume_from_checkpoint: {checkpoint} has {len(groups)} parameter groups, and the optimizer "
             f"has {len(optimizer.param_groups)}; make the optimizer as that run did"
         )
-    model.state = load(Path(checkpoint, _STATE), model.state, donate=True)
+    try:
+        model.state = load(Path(checkpoint, _STATE), model.state, donate=True)
+    except FzeroError as error:
+        error.add_note(
+            "fzero: a trainer resumes only with that run's model and optimizer; to go on from the weights "
+            f"alone, load the model from {checkpoint}"
+        )
+        raise
     for group, saved in zip(optimizer.param_groups, groups, strict=True):
         group.update(saved)
     scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))

@@ -5,11 +5,12 @@ import logging
 from typing import Any
 
 import torch
+from torch import nn
 
 from fzero.comm import job
 from fzero.errors import FzeroError
 from fzero.hf.trainer.arguments import compute_dtype
-from fzero.hf.trainer.layouts import Training, precision_of, with_precision
+from fzero.hf.trainer.layouts import Training, frozen_chain, with_precision
 from fzero.hf.trainer.optimizer import OptimizerRules
 from fzero.interop import Config, from_deepspeed
 from fzero.interop.reading import Source, read
@@ -32,8 +33,8 @@ class DeepSpeedLayout:
     def sharding(self, args: Any) -> Transform:
         return recipe_of(self._inference(args)).get(Sharding)
 
-    def frozen(self, args: Any) -> Transform:
-        return chain(self.sharding(args), *precision_of(self._inference(args), args))
+    def frozen(self, args: Any, module: nn.Module) -> Transform:
+        return frozen_chain(self._inference(args), args, module)
 
     def training(self, args: Any, optimizer: OptimizerRules, max_steps: int) -> Training:
         has_optimizer, has_schedule = "optimizer" in self._config, "scheduler" in self._config
@@ -54,7 +55,7 @@ class DeepSpeedLayout:
             "total_steps": max_steps,
         }
         config = from_deepspeed(self._config, auto=auto, optimizer=None if has_optimizer else trainers_rules)
-        _check_agreement(config, args)
+        _check_agreement(config, args, max_steps)
         if job.rank() == 0:
             for note in config.notes:
                 if not note.startswith(_SETTLED):
@@ -63,7 +64,7 @@ class DeepSpeedLayout:
         if not has_optimizer:
             return Training(tx, optimizer.hyperparams, has_schedule, config.monitor)
         if has_schedule:
-            return Training(tx, dict, True, config.monitor)
+            return Training(tx, lambda: {}, True, config.monitor)
         return Training(_with_free_rate(tx), lambda: {"lr": optimizer.rate()}, False, config.monitor)
 
     def _inference(self, args: Any) -> Transform:
@@ -83,7 +84,7 @@ def _with_free_rate(tx: Transform) -> Transform:
     return chain(*recipe.settings.values(), *clips, dataclasses.replace(optimizer, lr=Hyperparam("lr", 0.0)))
 
 
-def _check_agreement(config: Config, args: Any) -> None:
+def _check_agreement(config: Config, args: Any, max_steps: int) -> None:
     """A value that both give must be the same, as transformers demands."""
     betas = (args.adam_beta1, args.adam_beta2)
     arguments = {
@@ -95,6 +96,8 @@ def _check_agreement(config: Config, args: Any) -> None:
         "optimizer.params.eps": ("adam_epsilon", args.adam_epsilon),
         "optimizer.params.weight_decay": ("weight_decay", args.weight_decay),
         "scheduler.params.warmup_max_lr": ("learning_rate", args.learning_rate),
+        "scheduler.params.warmup_num_steps": ("warmup_steps", args.get_warmup_steps(max_steps)),
+        "scheduler.params.total_num_steps": ("the number of steps", max_steps),
         "bf16.enabled": ("bf16", compute_dtype(args) == torch.bfloat16),
         "fp16.enabled": ("fp16", compute_dtype(args) == torch.float16),
     }

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, Protocol
 
 import torch
+from torch import nn
 
 from fzero.errors import FzeroError
 from fzero.extras import Monitor
@@ -31,7 +33,7 @@ class Layout(Protocol):
     def sharding(self, args: Any) -> Transform:
         """For a model that is not being trained yet. Its weights must not be rounded."""
 
-    def frozen(self, args: Any) -> Transform:
+    def frozen(self, args: Any, module: nn.Module) -> Transform:
         """For a reference or reward model."""
 
     def training(self, args: Any, optimizer: OptimizerRules, max_steps: int) -> Training: ...
@@ -46,8 +48,8 @@ class ChainLayout:
     def sharding(self, args: Any) -> Transform:
         return recipe_of(self.settings).get(Sharding)
 
-    def frozen(self, args: Any) -> Transform:
-        return chain(self.sharding(args), *precision_of(self.settings, args))
+    def frozen(self, args: Any, module: nn.Module) -> Transform:
+        return frozen_chain(self.settings, args, module)
 
     def training(self, args: Any, optimizer: OptimizerRules, max_steps: int) -> Training:
         clips = [clip(args.max_grad_norm)] if args.max_grad_norm > 0 else []
@@ -77,9 +79,33 @@ def layout_of(layout: Any) -> Layout:
     return ChainLayout(layout)
 
 
-def precision_of(tx: Transform, args: Any) -> list[Transform]:
+def frozen_chain(tx: Transform, args: Any, module: nn.Module) -> Transform:
+    """The sharding and precision of `tx`, without the globs that name parts which this model lacks."""
+    paths = [path for path, _ in module.named_parameters(remove_duplicate=False)]
+
+    def fits(glob: str, tail: str = "") -> bool:
+        return any(fnmatchcase(path, glob) or fnmatchcase(path, glob + tail) for path in paths)
+
+    sharding = recipe_of(tx).get(Sharding)
+    spec = replace(
+        sharding.spec, overrides={glob: x for glob, x in sharding.spec.overrides.items() if fits(glob)}
+    )
+    units = tuple(glob for glob in sharding.units if fits(glob, ".*"))
+    sharding = replace(sharding, spec=spec, units=units, sparse_grads=())
+    if getattr(args, "sync_ref_model", False):  # in 16 bits, TRL's running average would be rounded away
+        return sharding
+    precision = [replace(x, keep_fp32=tuple(filter(fits, x.keep_fp32))) for x in _precision(tx, args)]
+    return chain(sharding, *precision)
+
+
+def _precision(tx: Transform, args: Any) -> list[Any]:
     """The chain's own mixed precision, or else that of the arguments, if either has any."""
     dtype, own = compute_dtype(args), recipe_of(tx).get(Precision)
+    if getattr(args, "cast_lm_head_to_fp32", False) and dtype and not (own.autocast or own.keep_fp32):
+        raise FzeroError(
+            f"hf.sharded cannot honour cast_lm_head_to_fp32=True with weights in {dtype}; put "
+            f'fz.mixed_precision({dtype}, keep_fp32="*lm_head.*") in the layout'
+        )
     if own.dtype is not None:
         if own.dtype != (dtype or torch.float32):
             raise FzeroError(
@@ -95,5 +121,5 @@ def precision_of(tx: Transform, args: Any) -> list[Transform]:
 
 
 def with_precision(tx: Transform, args: Any) -> Transform:
-    precision = precision_of(tx, args)
+    precision = _precision(tx, args)
     return tx if Precision in recipe_of(tx).settings else chain(*precision, tx)

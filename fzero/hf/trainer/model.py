@@ -24,6 +24,7 @@ from fzero.api.rechain import rechain
 from fzero.api.unshard import whole_leaf
 from fzero.errors import FzeroError
 from fzero.hf.saving import save_pretrained
+from fzero.hf.tensors import note_rounding
 from fzero.hf.trainer.moved import forward_to
 from fzero.hf.trainer.places import Place, places, replace_all, swapped
 from fzero.hf.trainer.weights import LiveWeight
@@ -141,10 +142,21 @@ class ShardedModel:
         trained = set(self.trained())
         self._state = rechain(tx, self.state, trainable=lambda path, shape: path in trained)
 
+    @contextmanager
+    def copied(self, tx: Transform) -> Iterator[None]:
+        """In this block the module runs on a copy of its state, made for `tx`."""
+        own = self.state
+        try:
+            self._state = rechain(tx, own)
+            yield
+        finally:
+            self._state = own
+
     def unshard(self) -> None:
         """Gives the module whole weights again, and drops the state."""
-        if self._state is None:
+        if self._state is None or self._apply is None:
             return
+        note_rounding(self._state, self._apply)
         pairs = replace_all(self.module, lambda _, __, x: x.whole() if isinstance(x, LiveWeight) else x)
         self._paths.update([(new, self._paths[old]) for old, new in pairs if old in self._paths])
         self._remove_routes()
@@ -156,6 +168,13 @@ class ShardedModel:
             _, self._apply = from_module(self.module, cast_inputs=False)
         self._was_training = self.module.training
         return self._apply
+
+    def keep_up(self) -> None:
+        """Follows the changes that a callback has made, if there are any. That test is far cheaper."""
+        with self._without_routes():
+            outdated = self._apply is None or self._apply.is_outdated()
+        if outdated:
+            self.follow_changes()
 
     def read(self, path: str) -> Tensor:
         if path not in self._dtypes:
@@ -236,6 +255,7 @@ class ShardedModel:
         if not self.is_intact:
             self._when_whole(own, save_directory, **options)
             return
+        options = {name: x for name, x in options.items() if x is not None}
         options.pop("is_main_process", None)  # rank 0 writes
         if options.get("safe_serialization"):
             del options["safe_serialization"]

@@ -21,6 +21,9 @@ _FUSED: dict[type, Callable[..., Transform]] = {
     torch.optim.SGD: sgd,
 }
 _MECHANICS = ("params", "foreach", "fused", "capturable", "differentiable")  # they do not change the maths
+# What torch's schedulers note in a group, and labels.
+_NOTES = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "name", "param_names")
+_PLAIN = (bool, int, float, str, tuple, type(None))
 _UNOPTIMIZED = -1  # the label of leaves in no group: they count in the norm, and do not move
 
 
@@ -54,10 +57,10 @@ class OptimizerRules:
 
     def rules(self, schedule: Any = None) -> Transform:
         """With a `schedule`, all groups follow that in place of their own rates."""
-        groups = {_UNOPTIMIZED: sgd(0.0)} | {index: self._rule(index, schedule) for index in self._used}
-        if _UNOPTIMIZED not in self._labels.values():
-            del groups[_UNOPTIMIZED]
-        return partition(dict(reversed(groups.items())), lambda path, shape: self._labels[path])
+        groups = {_UNOPTIMIZED: sgd(0.0)} if _UNOPTIMIZED in self._labels.values() else {}
+        # A step reports the rate of its last rule, and Trainer that of its first group.
+        groups |= {index: self._rule(index, schedule) for index in reversed(self._used)}
+        return partition(groups, lambda path, shape: self._labels[path])
 
     def rate(self) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
@@ -79,25 +82,50 @@ class OptimizerRules:
 
     def _rule(self, index: int, schedule: Any) -> Transform:
         kind, group = type(self.optimizer), self.optimizer.param_groups[index]
-        accepted = inspect.signature(kind).parameters
-        takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
-        names = [name for name in self.optimizer.defaults if takes_any or name in accepted]
-        options = {name: group[name] for name in names if name not in _MECHANICS}
-        make = _FUSED.get(kind)
+        options, make = _keywords(self.optimizer, group), _FUSED.get(kind)
+        if not kind.__module__.startswith("torch.optim."):
+            _check_alike(self.optimizer, group, options)
         if make is not None and options.pop("decoupled_weight_decay", False):
             make = adamw
-        if schedule is not None:
-            del options["lr"]
         for name, value in options.items():
-            if _may_vary(name, value, fused=make is not None):
+            if name == "lr" and schedule is not None:
+                options[name] = schedule
+            elif _may_vary(name, value, fused=make is not None):
                 self._varying.append((index, name))
                 marks = [Hyperparam(*each) for each in _numbered(index, name, value).items()]
                 options[name] = tuple(marks) if name == "betas" else marks[0]
-            else:
+            elif name in group:
                 self._fixed[index, name] = value
-        if schedule is not None:
-            options["lr"] = schedule
         return make(**options) if make is not None else from_torch(kind, **options)
+
+
+def _keywords(optimizer: Any, group: Options) -> Options:
+    """For the constructor, from a group and from the attributes that have the names of its arguments."""
+    accepted = inspect.signature(type(optimizer)).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    found = {name: x for name, x in _attributes(optimizer).items() if name in accepted}
+    found |= {name: group[name] for name in optimizer.defaults if takes_any or name in accepted}
+    return {name: x for name, x in found.items() if name not in _MECHANICS}
+
+
+def _attributes(optimizer: Any) -> Options:
+    return {n: x for n, x in vars(optimizer).items() if isinstance(x, _PLAIN) and n != "_opt_called"}
+
+
+def _check_alike(optimizer: Any, group: Options, keywords: Options) -> None:
+    """The rule makes optimizers of its own, and a setting that those lack would be lost."""
+    kind = type(optimizer)
+    try:
+        twin = kind([torch.zeros(2, 2, requires_grad=True)], **keywords)
+    except Exception as error:
+        raise FzeroError(f"hf.sharded cannot make a {kind.__name__} with {keywords}: {error}") from error
+    for given, made in ((group, twin.param_groups[0]), (_attributes(optimizer), _attributes(twin))):
+        for name, value in given.items():
+            if name not in _MECHANICS + _NOTES and (name not in made or made[name] != value):
+                raise FzeroError(
+                    f"hf.sharded cannot honour {name}={value!r} of this {kind.__name__}; make it an argument "
+                    "of the constructor, and keep it in `defaults` under the same name"
+                )
 
 
 def _may_vary(name: str, value: Any, *, fused: bool) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from fzero._torch import own_buffers, own_parameters
+from fzero._torch import own_buffers, own_parameters, share_gradient_hooks
 from fzero.nn.quantised import is_quantised, with_parts
 
 
@@ -29,7 +29,7 @@ def replace_all(
 ) -> list[tuple[Tensor, Tensor]]:
     """Replaces each part with `change(tensor, suffix, part)`, and returns the old tensors with the new.
 
-    A plain tensor is its own only part, with no suffix. Ties are kept.
+    A plain tensor is its own only part, with no suffix. Ties, hooks and attributes are kept.
     """
     made: dict[tuple[int, str], Tensor] = {}
     pairs: dict[int, tuple[Tensor, Tensor]] = {}
@@ -41,6 +41,9 @@ def replace_all(
             return made[id(old), suffix]
 
         new = with_parts(layer, name, once) if is_quantised(old) else once("", old)
+        if new is not old and not is_quantised(old):
+            share_gradient_hooks(old, new)
+            vars(new).update(vars(old))
         if new is not old:
             setattr(layer, name, pairs.setdefault(id(old), (old, new))[1])
     return list(pairs.values())
@@ -48,7 +51,7 @@ def replace_all(
 
 @contextmanager
 def swapped(module: nn.Module, held: Mapping[str, Tensor], params: Mapping[str, Tensor]) -> Iterator[None]:
-    """In this block the module has `params` in the places of `held`, and as the parts of quantised weights."""
+    """In this block the module has `params` in place of `held`, and as the parts of quantised weights."""
     paths, everywhere = {id(tensor): path for path, tensor in held.items()}, list(places(module))
     plain = [place for place in everywhere if id(place.tensor) in paths and not is_quantised(place.tensor)]
 

@@ -92,6 +92,8 @@ class Stepper:
                 "hf.sharded cannot follow; stop, change the model, and call trainer.train() again"
             )
         module.train()  # TRL's logs tell training from evaluation by the mode
+        for each in self._models:
+            each.keep_up()
         model.state = model.state.replace(hyperparams=self.training.hyperparams(), donate=True)
         self._generators, self._losses = self._read_generators(), []
         batch = Microbatches(range(len(self._waiting)))

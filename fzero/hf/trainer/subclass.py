@@ -6,9 +6,10 @@ So whatever the caller's class overrides reaches fzero through `super()`, as it 
 import functools
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import transformers
-from torch import nn
+from torch import Tensor, nn
 from transformers import Trainer, TrainingArguments
 
 from fzero.errors import FzeroError
@@ -18,7 +19,8 @@ from fzero.hf.trainer.arguments import check_arguments
 from fzero.hf.trainer.base import ShardedTrainer
 from fzero.hf.trainer.layouts import layout_of
 from fzero.hf.trainer.model import make_whole
-from fzero.layout.deferred import Deferred
+from fzero.hf.trainer.places import replace_all
+from fzero.layout.deferred import Deferred, computed
 from fzero.nn.adapting import Adapting
 
 _ADDED = ("train_state", "unshard_model")  # the public names that Trainer does not have
@@ -41,13 +43,18 @@ def subclass(trainer_class: Any, layout: Any) -> Any:
 
     @functools.wraps(trainer_class.__init__)
     def construct(self: Any, *args: Any, **kwargs: Any) -> None:
-        with ExitStack() as stack:
-            _before_construction(self, stack, args, kwargs)
+        loaded: WeakSet[nn.Module] = WeakSet()
+        with deferred_loading(loaded.add), ExitStack() as self._fzero_adapting:
+            _before_construction(self._fzero_adapting, args, kwargs)
             super(made, self).__init__(*args, **kwargs)
+        # Any other model that is not sharded by now, such as a teacher, would read its files in each forward.
+        for model in set(loaded) - set(self.model.modules()):
+            if any(isinstance(x, Deferred) for x in model.parameters()):
+                replace_all(model, lambda _, __, part: _with_values(part))
 
     def precompute(self: Any, *args: Any, **kwargs: Any) -> Any:
-        self._fzero_model()  # DPO and KTO may run the model within their constructors
-        return super(made, self)._precompute_ref_logps(*args, **kwargs)
+        with self._fzero_as_reference():  # DPO and KTO may run the model within their constructors
+            return super(made, self)._precompute_ref_logps(*args, **kwargs)
 
     members: dict[str, Any] = {
         "__init__": construct,
@@ -67,7 +74,14 @@ def missing_methods() -> list[str]:
     return [name for name in overrides if not hasattr(Trainer, name)]
 
 
-def _before_construction(trainer: Any, stack: ExitStack, args: Any, kwargs: dict[str, Any]) -> None:
+def _with_values(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, Deferred):
+        return tensor
+    values = computed(tensor).clone()
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def _before_construction(adapting: ExitStack, args: Any, kwargs: dict[str, Any]) -> None:
     """TRL's constructors load models, add adapters and start servers, so this must come first."""
     model = args[0] if args else kwargs.get("model")
     for value in (*args, *kwargs.values()):
@@ -79,8 +93,6 @@ def _before_construction(trainer: Any, stack: ExitStack, args: Any, kwargs: dict
         elif isinstance(value, nn.Module):
             check_method(value)
             make_whole(value)  # an earlier trainer may have sharded it
-    stack.enter_context(deferred_loading())
-    trainer._fzero_adapting = adapting = stack.enter_context(ExitStack())
     deferred = isinstance(model, nn.Module) and any(isinstance(x, Deferred) for x in model.parameters())
     if deferred or isinstance(model, str):
         adapting.enter_context(Adapting())

@@ -4,7 +4,9 @@ import copy
 
 import pytest
 import torch
+from peft import get_peft_model
 from transformers import EarlyStoppingCallback, Trainer
+from transformers.integrations.integration_utils import WandbCallback, WandbLogModel
 
 import fzero as fz
 from fzero import hf
@@ -151,3 +153,75 @@ def check_model_init(folder):
 
 def test_model_init_loads_no_whole_model(ranks, tmp_path):
     ranks(2, launched, check_model_init, tmp_path)
+
+
+def check_reused_folder(folder):
+    source, sharded = saved(folder), hf.sharded(Trainer, STAGE_3)
+    steps = {"eval_strategy": "steps", "eval_steps": 2, "save_strategy": "steps", "save_steps": 2}
+
+    def run(kind, resume=None, **changes):
+        trainer = trainer_of(
+            kind, load(source), folder / "out", load_best_model_at_end=True, **steps, **changes
+        )
+        trainer.train(resume)
+        return trainer
+
+    run(sharded, learning_rate=0.5)
+    run(Trainer)
+    with pytest.raises(fz.FzeroError, match=r"resume_from_checkpoint: .* optimizer\.pt"):
+        run(sharded, True)
+    for changes in ({"learning_rate": 0.5}, {"save_only_model": True}):
+        trainer = run(sharded, **changes)
+        assert trainer.evaluate()["eval_loss"] == pytest.approx(trainer.state.best_metric, abs=1e-6)
+
+
+def test_what_an_earlier_run_left_in_the_folder_is_not_loaded(ranks, tmp_path):
+    ranks(2, launched, check_reused_folder, tmp_path)
+
+
+def check_new_frozen_weights(folder, lora):
+    source = saved(folder)
+
+    def run(seed, resume=None):
+        model = load(source)
+        torch.manual_seed(seed)
+        model.resize_token_embeddings(19, mean_resizing=False).requires_grad_(False)
+        model = get_peft_model(model, runs.adapter()) if lora else model
+        trainer = trainer_of(hf.sharded(Trainer, STAGE_3), model, folder, save_strategy="steps", save_steps=2)
+        trainer.train(resume)
+        return runs.weights(trainer.model)
+
+    expected = run(1)
+    torch.testing.assert_close(run(2, str(folder / "checkpoint-2")), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_resuming_restores_frozen_weights_that_the_base_lacks(ranks, tmp_path, lora):
+    ranks(2, launched, check_new_frozen_weights, tmp_path, lora)
+
+
+class SavingLogger(WandbCallback):
+    """The end of training under WANDB_LOG_MODEL, without the service."""
+
+    def __init__(self):
+        self._wandb, self._initialized, self._log_model = None, True, WandbLogModel.END
+
+    def on_train_end(self, args, state, control, model, **kwargs):
+        Trainer(model, copy.deepcopy(args), eval_dataset=["fake"]).save_model()
+
+
+def check_logger(folder):
+    trainer = trainer_of(
+        hf.sharded(Trainer, STAGE_3), load(saved(folder)), folder, {"callbacks": [SavingLogger()]}
+    )
+    if fz.world_size() > 1:
+        with pytest.raises(fz.FzeroError, match="unset WANDB_LOG_MODEL"):
+            trainer.train()
+    else:
+        trainer.train()
+        runs.assert_same_weights(load(folder), trainer.model)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_logger_that_saves_on_rank_0_works_alone_or_is_refused_at_the_start(ranks, tmp_path, world):
+    ranks(world, launched, check_logger, tmp_path)

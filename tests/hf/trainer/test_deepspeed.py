@@ -54,6 +54,10 @@ def check_config(folder, blocks):
     runs.assert_same_logs(logs(ours), logs(theirs))
     runs.assert_same_weights(ours.model, theirs.model)
     assert ours.train_state.params["lm_head.weight"].numel() < ours.model.lm_head.weight.numel()
+    ours.train()
+    assert [x.get("learning_rate") for x in logs(ours)] == pytest.approx(
+        [x.get("learning_rate") for x in logs(theirs)]
+    )
 
 
 @pytest.mark.slow
@@ -90,6 +94,15 @@ def check_clash(folder, change, names):
         ({"train_batch_size": 12}, "train_batch_size 12"),
         ({"bf16": {"enabled": True}}, "bf16.enabled is True, but bf16 is False"),
         ({"optimizer": {"type": "AdamW", "params": {"lr": 0.5}}}, "lr is 0.5, but learning_rate is 0.01"),
+        (
+            {
+                "scheduler": {
+                    "type": "WarmupDecayLR",
+                    "params": {"warmup_num_steps": 9, "total_num_steps": 99},
+                }
+            },
+            "warmup_num_steps is 9, but warmup_steps is 1; .*total_num_steps is 99, but the number of steps is 4",
+        ),
     ],
 )
 def test_values_that_disagree_are_named(ranks, tmp_path, change, names):

@@ -49,7 +49,8 @@ def make(way, kind, source, out, layout=None, **changes):
 
     changes |= {
         "per_device_train_batch_size": 4 // fz.world_size(),
-        "per_device_eval_batch_size": 4 // fz.world_size(),
+        # Trainer takes the mean over the tokens of all ranks, and TRL over those of each.
+        "per_device_eval_batch_size": 4 // fz.world_size() if way == "Trainer" else 2,
         "eval_strategy": "steps",
         "eval_steps": 2,
     }
@@ -138,6 +139,9 @@ def check_preferences(name, kind, stage, folder):
             )
             args = runs.arguments(folder, trl.DPOConfig)
             trainer = trainer_class(source, args=args, train_dataset=data(preference), **given)
+        if trainer_class is plain:  # DDP cannot broadcast torchao's weights
+            frozen = [path for path, x in trainer.model.named_parameters() if not x.requires_grad]
+            trainer.model._ddp_params_and_buffers_to_ignore = frozen
         trainer.train()
         logs.append(runs.logs(trainer))
     runs.assert_same_logs(*reversed(logs))

@@ -12,6 +12,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import fzero as fz
 from fzero import hf
+from fzero.comm import job
 from fzero.hf.trainer import arguments
 from fzero.hf.trainer.base import ShardedTrainer
 from fzero.hf.trainer.subclass import missing_methods
@@ -64,11 +65,15 @@ def test_bad_calls(kind, layout, message):
 def check_arguments(folder):
     kind, model = hf.sharded(Trainer, STAGE_3), load(saved(folder))
     refused = dict.fromkeys(arguments._REFUSED, True) | {"optim": "paged_adamw_8bit"}
-    for name, value in (refused | {"debug": ["underflow_overflow"]}).items():
+    for name, value in (refused | {"debug": ["underflow_overflow"], "mixed_precision": "fp8"}).items():
         args = runs.arguments(folder)
         setattr(args, name, value)  # some would need other packages to be constructed
         with pytest.raises(fz.FzeroError, match=f"cannot honour {name}="):
             kind(model, args)
+    with mock.patch.dict(os.environ):
+        del os.environ["FZERO_TIMEOUT"]
+        kind(model, runs.arguments(folder, ddp_timeout=7200))
+        assert job.timeout().total_seconds() == 7200
     with mock.patch.dict(os.environ, {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "-1"}):
         args = runs.arguments(folder, use_cpu=False)
     with pytest.raises(fz.FzeroError, match="use_cpu=True"):

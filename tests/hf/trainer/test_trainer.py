@@ -93,6 +93,59 @@ def test_an_optimizer_and_a_scheduler_of_ones_own(ranks, tmp_path):
     ranks(2, launched, check_own_optimizer, tmp_path)
 
 
+class Clamped(torch.optim.Optimizer):
+    """It keeps one argument as an attribute, and reads a key that only some groups have."""
+
+    def __init__(self, params, lr, limit=1e9):
+        super().__init__(params, {"lr": lr})
+        self.limit = limit
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for weight in (x for x in group["params"] if x.grad is not None):
+                weight.sub_(weight.grad.clamp(-self.limit, self.limit) * group["lr"] * group.get("scale", 1))
+
+
+def check_optimizer_class(folder):
+    source = saved(folder)
+
+    def make(kind, out, **keys):
+        model = load(source)
+        optimizer = Clamped([{"params": model.parameters(), "name": "all", **keys}], 1.0, limit=1e-3)
+        return trainer_of(kind, model, out, {"optimizers": (optimizer, None)})
+
+    train_both(Trainer, make, folder)
+    with pytest.raises(fz.FzeroError, match="cannot honour scale=0 of this Clamped"):
+        make(hf.sharded(Trainer, STAGE_3), folder, scale=0).train()
+
+
+@slow
+def test_the_settings_of_an_optimizer_class_of_ones_own_are_kept_or_refused(ranks, tmp_path):
+    ranks(2, launched, check_optimizer_class, tmp_path)
+
+
+class Distilling(Trainer):
+    def __init__(self, model, *args, **kwargs):
+        super().__init__(model, *args, **kwargs)
+        self.teacher = load(model.name_or_path)
+
+    def compute_loss(self, model, inputs, **options):
+        target = self.teacher(inputs["input_ids"]).logits.detach().flip(-1)
+        return (model(inputs["input_ids"]).logits - target).square().mean()
+
+
+def check_teacher(folder):
+    source = saved(folder)
+    ours, _ = train_both(Distilling, lambda kind, out: trainer_of(kind, load(source), out), folder)
+    assert all(type(weight) is torch.nn.Parameter for weight in ours.teacher.parameters())
+
+
+@slow
+def test_a_model_that_a_constructor_loads_for_itself_gets_real_weights(ranks, tmp_path):
+    ranks(2, launched, check_teacher, tmp_path)
+
+
 class Branches(torch.nn.Module):
     """No model of transformers. Each rank uses its own branch, and BatchNorm has buffers."""
 
@@ -165,6 +218,40 @@ def check_callbacks(folder):
 @slow
 def test_callbacks_and_loggers(ranks, tmp_path):
     ranks(2, launched, check_callbacks, tmp_path)
+
+
+class Changing(TrainerCallback):
+    """Adds hooks to weights, and changes the module, once the model is sharded."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        model.lm_head.weight.register_hook(torch.zeros_like)
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.model.norm.variance_epsilon = 0.1 * state.global_step
+        if state.global_step == 2:
+            model.model.layers[0].mlp.register_forward_hook(lambda layer, inputs, output: 9 * output)
+
+
+def check_changes(folder):
+    source = saved(folder)
+
+    def make(kind, out):
+        trainer = trainer_of(kind, load(source), out, {"callbacks": [Changing()]})
+        norm = trainer.model.model.norm.weight.requires_grad_(False)
+        norm.label = "kept"
+        trainer.evaluate()
+        trainer.model.model.norm.weight.requires_grad_(True).register_hook(torch.neg)
+        return trainer
+
+    ours, _ = train_both(Trainer, make, folder)
+    norm = ours.unshard_model().model.norm.weight
+    norm.sum().backward()
+    assert norm.label == "kept" and norm.grad.eq(-1).all()
+
+
+@slow
+def test_hooks_and_settings_that_come_after_sharding_are_followed(ranks, tmp_path):
+    ranks(2, launched, check_changes, tmp_path)
 
 
 def check_precision(folder, name):

@@ -1,8 +1,10 @@
 """TRL's trainers, against themselves under DDP."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from transformers import LlamaForSequenceClassification
+from transformers import BertConfig, BertForSequenceClassification, LlamaForSequenceClassification
 
 import fzero as fz
 from fzero import hf
@@ -164,6 +166,82 @@ def test_other_trainers(ranks, tmp_path, name):
     ranks(2, launched, check_other, tmp_path, name)
 
 
+def check_one_process(folder, name):
+    source = saved(folder)
+
+    def make(kind, out):
+        if name == "GRPO":
+            return grpo(kind, source, out, [vowels])
+        rows = data(sentence if name == "SFT" else preference)
+        return kind(source, args=arguments(out, getattr(trl, f"{name}Config")), train_dataset=rows)
+
+    train_both(getattr(trl, f"{name}Trainer"), make, folder, fz.zero(3))
+
+
+@pytest.mark.parametrize("name", ["SFT", "DPO", "GRPO"])
+def test_one_process_without_a_process_group(ranks, tmp_path, name):
+    ranks(1, launched, check_one_process, tmp_path, name)
+
+
+def check_globs(folder):
+    source, sizes = saved(folder), {"hidden_size": 8, "num_attention_heads": 1, "intermediate_size": 8}
+    judge = BertForSequenceClassification(
+        BertConfig(vocab_size=17, num_hidden_layers=1, num_labels=1, **sizes)
+    )
+    models.on_first_rank(lambda: [x.save_pretrained(folder / "judge") for x in (judge, runs.tokenizer())])
+    layout = fz.shard_optimizer(replace(fz.zero(3), overrides={"lm_head.*": fz.zero(1)}), units="*.layers.*")
+    rewards = [str(folder / "judge"), vowels]
+    train_both(
+        trl.GRPOTrainer, lambda kind, out: grpo(kind, source, out, rewards, max_steps=2), folder, layout
+    )
+
+
+def test_the_layouts_globs_need_not_fit_a_reward_model(ranks, tmp_path):
+    ranks(2, launched, check_globs, tmp_path)
+
+
+def check_references_in_bf16(folder):
+    source, kind = saved(folder), hf.sharded(trl.DPOTrainer, STAGE_3)
+    models.on_first_rank(lambda: data(preference).save_to_disk(folder / "data"))
+
+    def trained(**changes):
+        args = arguments(folder, trl.DPOConfig, bf16=True, max_steps=2, **changes)
+        trainer = kind(source, args=args, train_dataset=datasets.load_from_disk(folder / "data"))
+        trainer.train()
+        return trainer
+
+    # The policy starts as its reference, so the first rewards are 0 if both are rounded alike.
+    assert runs.logs(trained(precompute_ref_log_probs=True))[0]["rewards/chosen"] == pytest.approx(
+        0, abs=1e-6
+    )
+    trainer = trained(sync_ref_model=True, ref_model_sync_steps=2, learning_rate=1e-6)
+    first, policy, reference = (
+        x.lm_head.weight.detach() for x in (load(source), trainer.model, trainer.ref_model)
+    )
+    torch.testing.assert_close(reference - first, 0.6 * (policy - first), rtol=0, atol=5e-8)
+    assert (reference - first).abs().max() > 5e-7
+
+
+def test_in_bf16_a_precomputed_reference_is_rounded_and_an_averaged_one_is_not(ranks, tmp_path):
+    ranks(2, launched, check_references_in_bf16, tmp_path)
+
+
+def check_fp32_head(folder):
+    def make(layout):
+        options = {"bf16": True, "cast_lm_head_to_fp32": True, "max_steps": 1}
+        return grpo(hf.sharded(trl.GRPOTrainer, layout), saved(folder), folder, [vowels], **options)
+
+    with pytest.raises(fz.FzeroError, match="cast_lm_head_to_fp32=True"):
+        make(STAGE_3).train()
+    trainer = make(fz.chain(fz.mixed_precision(torch.bfloat16, keep_fp32="*lm_head.*"), STAGE_3))
+    trainer.train()
+    assert fz.evaluate(lambda params: params["lm_head.weight"].dtype, trainer.train_state) == torch.float32
+
+
+def test_a_head_in_fp32_needs_a_layout_that_keeps_it_so(ranks, tmp_path):
+    ranks(2, launched, check_fp32_head, tmp_path)
+
+
 def check_bf16(folder):
     trainer = grpo(hf.sharded(trl.GRPOTrainer, STAGE_3), saved(folder), folder, [vowels], bf16=True)
     trainer.train()
@@ -179,8 +257,9 @@ def check_refusals(folder):
     kind, source = hf.sharded(trl.SFTTrainer, STAGE_3), saved(folder)
     with pytest.raises(fz.FzeroError, match="activation_offloading=True"):
         kind(source, arguments(folder, trl.SFTConfig, activation_offloading=True))
-    with pytest.raises(fz.FzeroError, match="device_map='auto'"):
-        kind(source, arguments(folder, trl.SFTConfig, model_init_kwargs={"device_map": "auto"}))
+    for name in ("device_map", "tp_plan"):
+        with pytest.raises(fz.FzeroError, match=f"{name}='auto'"):
+            kind(source, arguments(folder, trl.SFTConfig, model_init_kwargs={name: "auto"}))
     with pytest.raises(fz.FzeroError, match="use_transformers_continuous_batching=True"):
         grpo(
             hf.sharded(trl.GRPOTrainer, STAGE_3),
