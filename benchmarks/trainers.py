@@ -1,4 +1,4 @@
-"""Runs examples/sft.py on CPU ranks under fzero, FSDP2 and DeepSpeed stage 3, from start-up to the saved model.
+"""Runs examples/sft.py on CPU ranks under fzero, FSDP2 and DeepSpeed stage 3, until the model is saved.
 
     python benchmarks/trainers.py
 

@@ -1,7 +1,7 @@
 """Loading, training and saving, against `from_pretrained`, PyTorch and `save_pretrained` in one process."""
 
-import warnings
 import errno
+import warnings
 from functools import partial
 from unittest import mock
 

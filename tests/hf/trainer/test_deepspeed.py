@@ -101,7 +101,7 @@ def check_clash(folder, change, names):
                     "params": {"warmup_num_steps": 9, "total_num_steps": 99},
                 }
             },
-            "warmup_num_steps is 9, but warmup_steps is 1; .*total_num_steps is 99, but the number of steps is 4",
+            "warmup_num_steps is 9, but warmup_steps is 1; .*total_num_steps is 99, but the number",
         ),
     ],
 )

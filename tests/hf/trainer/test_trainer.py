@@ -239,7 +239,8 @@ def check_changes(folder):
         trainer = trainer_of(kind, load(source), out, {"callbacks": [Changing()]})
         norm = trainer.model.model.norm.weight.requires_grad_(False)
         norm.label = "kept"
-        trainer.evaluate()
+        if kind is not Trainer:
+            trainer.evaluate()  # which shards the model
         trainer.model.model.norm.weight.requires_grad_(True).register_hook(torch.neg)
         return trainer
 
