@@ -73,6 +73,11 @@ def test_make_subclass_shares_memory_and_no_torch_function_gives_plain_results()
     assert view.requires_grad and view.data_ptr() == values.data_ptr() and type(view + 1) is Tensor
 
 
+def test_as_parameter_marks_a_subclass_and_keeps_the_object():
+    view = torch.ones(2).as_subclass(type("Plain", (Tensor,), {}))
+    assert _torch.as_parameter(view) is view and isinstance(view, nn.Parameter)
+
+
 def test_without_torch_function_passes_over_a_subclass():
     view = torch.ones(2).as_subclass(type("Wrapping", (Tensor,), {}))
     with _torch.without_torch_function():
@@ -148,6 +153,15 @@ def test_gradient_hooks_are_the_tables_that_later_hooks_enter():
     weight.register_hook(torch.neg), weight.register_post_accumulate_grad_hook(idle := lambda _: None)
     weight.sum().backward()
     assert [*before.values(), *after.values()] == [torch.neg, idle] and weight.grad.eq(-1).all()
+
+
+def test_a_hook_on_one_tensor_enters_the_tables_that_it_shares_with_a_frozen_one():
+    frozen, other = nn.Parameter(torch.ones(2), False), nn.Parameter(torch.ones(2))
+    before, _ = _torch.gradient_hooks(frozen)
+    _torch.share_gradient_hooks(frozen, other)
+    other.register_hook(torch.neg)
+    other.sum().backward()
+    assert list(before.values()) == [torch.neg] and other.grad.eq(-1).all()
 
 
 def test_has_own_operators_passes_over_subclasses_that_only_mark():

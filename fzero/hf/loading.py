@@ -15,18 +15,17 @@ from transformers.utils import CONFIG_NAME, find_adapter_config_file
 
 from fzero import _transformers
 from fzero.errors import FzeroError
-from fzero.hf.quantising import SUPPORTED, Bitsandbytes
+from fzero.hf.quantising import Bitsandbytes, check_method, freeze_quantised
 from fzero.layout.deferred import Deferred
 from fzero.layout.formulas import Formula, dense_meta
 from fzero.nn.adapting import Adapting
 from fzero.nn.module import Apply, from_module
-from fzero.nn.quantised import is_quantised
 from fzero.state.stored import Entry, are_codes, deferred, entries_of
 
 PathLike = str | os.PathLike[str]
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "token")
 # These place the weights, which is the layout's job, or read them in another way.
-_REFUSED = ("device_map", "tp_plan", "tp_size", "device_mesh", "distributed_config", "gguf_file")
+PLACING_OPTIONS = ("device_map", "tp_plan", "tp_size", "device_mesh", "distributed_config", "gguf_file")
 
 
 def from_pretrained(
@@ -58,7 +57,7 @@ def load_model(
     **kwargs: Any,
 ) -> nn.Module:
     """The module behind `from_pretrained`. Its weights are `Deferred`, and it can be changed as usual."""
-    for option in _REFUSED:
+    for option in PLACING_OPTIONS:
         if kwargs.get(option) is not None:
             raise FzeroError(f"hf.from_pretrained does not take {option}=; the layout places the weights")
     if kwargs.get("output_loading_info"):
@@ -74,13 +73,8 @@ def load_model(
         peft, name = name, _base_of(name, adapter_options)
     with deferred_loading():
         model = model_class.from_pretrained(name, **kwargs)
-    if (method := _transformers.quantisation(model)) not in (None, *SUPPORTED):
-        raise FzeroError(
-            f"{name} is quantised with {method}, but fzero keeps only {' and '.join(SUPPORTED)} quantised; "
-            "pass a quantization_config with dequantize=True, or load weights that are not quantised"
-        )
-    for weight in filter(is_quantised, model.parameters()):
-        weight.requires_grad_(False)
+    check_method(model)
+    freeze_quantised(model)
     if _transformers.has_own_adapters(model):
         model.set_adapter(model.active_adapters())  # transformers loads an adapter frozen
     if prepare is not None:
@@ -98,9 +92,9 @@ def load_model(
     return model if training else model.eval()
 
 
-def deferred_loading() -> AbstractContextManager[None]:
+def deferred_loading(notify: Callable[[nn.Module], object] = lambda _: None) -> AbstractContextManager[None]:
     """In this block, every `from_pretrained` of transformers gives a model of deferred weights."""
-    return _transformers.loading_with(_transformers.Loader(_open, Bitsandbytes))
+    return _transformers.loading_with(_transformers.Loader(_open, Bitsandbytes, notify))
 
 
 def _base_of(adapter: str, options: dict[str, Any]) -> str:

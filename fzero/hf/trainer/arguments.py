@@ -1,13 +1,13 @@
-"""Refuses, by name, the training arguments and models that a sharded trainer cannot honour."""
+"""Refuses, by name, the training arguments that a sharded trainer cannot honour."""
 
 from typing import Any
 
 import torch
-from torch import nn
 
+from fzero import _transformers
 from fzero.comm import job
 from fzero.errors import FzeroError
-from fzero.nn.quantised import is_quantised
+from fzero.hf.loading import PLACING_OPTIONS
 
 _IN_LAYOUT = "the layout shards the model, so leave it out"
 _FULL_EVAL = "it would cast a whole model; bf16=True and fp16=True also apply to evaluation"
@@ -28,6 +28,7 @@ _REFUSED = {
     "use_transformers_continuous_batching": "leave it out, and the model uses generate()",
     "activation_offloading": "it ends before fzero's backward begins; use gradient_checkpointing",
 }
+_DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
 
 
@@ -42,9 +43,15 @@ def check_arguments(args: Any) -> None:
         )
     if "underflow_overflow" in args.debug:
         raise FzeroError("hf.sharded cannot honour debug='underflow_overflow': it needs whole weights")
-    for name in ("quantization_config", "device_map"):
-        if (getattr(args, "model_init_kwargs", None) or {}).get(name) is not None:
-            raise FzeroError(f"hf.sharded cannot honour {name} in model_init_kwargs: leave it out")
+    if args.mixed_precision not in _DTYPES:
+        raise FzeroError(
+            f"hf.sharded cannot honour mixed_precision={args.mixed_precision!r}: use bf16 or fp16"
+        )
+    for name, value in (getattr(args, "model_init_kwargs", None) or {}).items():
+        # A map of the whole model to one device, as QLoRA scripts have, says no more than the layout does.
+        harmless = value is None or (name == "device_map" and isinstance(value, dict) and list(value) == [""])
+        if name in PLACING_OPTIONS and not harmless:
+            raise FzeroError(f"hf.sharded cannot honour {name}={value!r}: {_IN_LAYOUT}")
     if args.n_gpu > 1:
         raise FzeroError(
             f"this process sees {args.n_gpu} GPUs, and hf.sharded needs a process for each; launch the "
@@ -57,14 +64,15 @@ def check_arguments(args: Any) -> None:
         )
 
 
-def check_model(model: nn.Module) -> None:
-    if getattr(model, "is_quantized", False) or any(map(is_quantised, model.parameters())):
+def check_callbacks(callbacks: list[Any]) -> None:
+    if job.world_size() > 1 and (alone := list(filter(_transformers.saves_model_alone, callbacks))):
         raise FzeroError(
-            "hf.sharded does not take a quantised model; load it without quantization_config, or write the "
-            "loop with hf.from_pretrained"
+            f"hf.sharded cannot honour the log_model setting of {type(alone[0]).__name__}, which saves the "
+            "model on rank 0 alone; unset WANDB_LOG_MODEL or HF_DVCLIVE_LOG_MODEL, and log the folder of "
+            "trainer.save_model()"
         )
 
 
 def compute_dtype(args: Any) -> torch.dtype | None:
     """Of mixed precision, which `accelerate launch` may also have asked for."""
-    return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
+    return _DTYPES[args.mixed_precision]

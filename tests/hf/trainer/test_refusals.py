@@ -8,10 +8,11 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.state import GradientState
-from transformers import BitsAndBytesConfig, Trainer, TrainerCallback, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import fzero as fz
 from fzero import hf
+from fzero.comm import job
 from fzero.hf.trainer import arguments
 from fzero.hf.trainer.base import ShardedTrainer
 from fzero.hf.trainer.subclass import missing_methods
@@ -64,11 +65,15 @@ def test_bad_calls(kind, layout, message):
 def check_arguments(folder):
     kind, model = hf.sharded(Trainer, STAGE_3), load(saved(folder))
     refused = dict.fromkeys(arguments._REFUSED, True) | {"optim": "paged_adamw_8bit"}
-    for name, value in (refused | {"debug": ["underflow_overflow"]}).items():
+    for name, value in (refused | {"debug": ["underflow_overflow"], "mixed_precision": "fp8"}).items():
         args = runs.arguments(folder)
         setattr(args, name, value)  # some would need other packages to be constructed
         with pytest.raises(fz.FzeroError, match=f"cannot honour {name}="):
             kind(model, args)
+    with mock.patch.dict(os.environ):
+        del os.environ["FZERO_TIMEOUT"]
+        kind(model, runs.arguments(folder, ddp_timeout=7200))
+        assert job.timeout().total_seconds() == 7200
     with mock.patch.dict(os.environ, {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "LOCAL_RANK": "-1"}):
         args = runs.arguments(folder, use_cpu=False)
     with pytest.raises(fz.FzeroError, match="use_cpu=True"):
@@ -158,16 +163,3 @@ def check_alone(folder):
 @pytest.mark.slow
 def test_using_the_model_on_one_rank_is_an_error_and_no_hang(ranks, tmp_path):
     ranks(2, launched, check_alone, tmp_path)
-
-
-def check_quantised(folder):
-    config = BitsAndBytesConfig(load_in_4bit=True)
-    model = load(saved(folder), lora=True, quantization_config=config)
-    with pytest.raises(fz.FzeroError, match="quantised model"):
-        trainer_of(hf.sharded(Trainer, STAGE_3), model, folder)
-
-
-@pytest.mark.slow
-def test_a_quantised_model_is_refused(ranks, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    ranks(2, launched, check_quantised, tmp_path)
