@@ -3,8 +3,8 @@
 import re
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Container
-from contextlib import suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -121,6 +121,27 @@ def can_hook_saved_tensors() -> bool:
     """False under torch.func, which allows no such hooks, and where others are already in place."""
     hooks = _C._autograd
     return hooks._saved_tensors_hooks_is_enabled() and not hooks._top_saved_tensors_default_hooks(False)
+
+
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FUSED_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+@contextmanager
+def fused_meta_attention() -> Iterator[None]:
+    """Makes attention on meta tensors one operator, as on a real device, and not a matrix of all scores."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *options: Any, **named: Any) -> Tensor:
+        causal = any(options[2:3])  # after the mask and the dropout
+        widths = (query.shape[-1], value.shape[-1])
+        parts = [x if x.ndim == 4 else x.reshape(1, -1, *x.shape[-2:]) for x in (query, key, value)]
+        mixed = FUSED_ATTENTION(*parts, 0.0, causal)[0].view(query.shape)
+        return mixed if widths[0] == widths[1] else mixed[..., :1].repeat_interleave(widths[1], -1)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradMeta", "Meta"):
+            library.impl("scaled_dot_product_attention", attend, key)
+        yield
 
 
 def is_compiled_function(value: object) -> bool:

@@ -1,4 +1,4 @@
-"""`fzero plan`: each stage's memory and traffic for a model, and which of them fit a device."""
+"""`fzero plan`: each stage's memory, traffic and simulated time for a model, and which of them fit a device."""
 
 import argparse
 import json
@@ -8,20 +8,23 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import astuple
 from decimal import Decimal
+from functools import partial
 
 import torch
 
 from fzero.errors import FzeroError
 from fzero.layout.spec import Disk, Host, Memory, ShardSpec, zero
-from fzero.planner.forecast import Forecast, size, table
-from fzero.planner.models import from_config, from_count
+from fzero.planner.forecast import Forecast, milliseconds, size, table
+from fzero.planner.models import read_model, token_batch
+from fzero.planner.rates import PRESETS
 from fzero.planner.rehearsal import plan
+from fzero.planner.timing import Timing, write_traces
 from fzero.transforms.optimizers import adamw, lamb, sgd
 from fzero.transforms.precision import mixed_precision
 from fzero.transforms.recipe import Transform, accumulate, chain
 from fzero.transforms.sharding import shard_optimizer
 
-HELP = "predict each stage's memory and traffic, and say which fit a device"
+HELP = "predict each stage's memory, traffic and time, and say which fit a device"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _OPTIMIZERS = {
     "adamw": adamw(1e-3),
@@ -41,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("model", help="a parameter count such as 7.5B, or a Hugging Face config.json or its directory")
     add("--world-size", type=int, required=True, metavar="W", help="the number of ranks")
     add("--stage", type=int, nargs="+", choices=range(4), default=range(4), help="(default: all)")
+    add("--shard-size", type=int, metavar="N", help="shard over N ranks, and replicate across such groups")
     add("--offload", nargs="+", choices=_OFFLOADS, default=(), help="also plan with offload to these")
     add("--dtype", choices=_DTYPES, default="bf16", help="of the weights (default: bf16)")
     add("--grad-dtype", choices=_DTYPES, default="fp32", help="of the gradients (default: fp32)")
@@ -49,6 +53,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--device", choices=("cuda", "cpu"), default="cuda", help="(default: cuda)")
     for place in _PLACES:
         add(f"--{place}-memory", metavar="SIZE", help=f"what one rank may use of the {place}, such as 80GB")
+    add("--tokens", type=int, metavar="N", help="run the model on N tokens a rank and step")
+    add("--sequence-length", type=int, metavar="N", help="of those tokens (default: 4096)")
+    rates = f"simulate a step at the rates of {', '.join(PRESETS)}, or at your own, such as network=25e9"
+    add("--rates", nargs="+", metavar="RATE", help=rates)
+    add("--trace", metavar="FILE", help="write the simulated steps as a trace for Perfetto")
     add("--details", action="store_true", help="list every collective and kernel")
     add("--json", action="store_true", help="print all the figures as JSON, in bytes")
 
@@ -58,16 +67,23 @@ def run(args: argparse.Namespace) -> int:
     limited = any(limit is not None for limit in limits.values())
     precision = mixed_precision(_DTYPES[args.dtype], grad_dtype=_DTYPES[args.grad_dtype])
     tx: Transform = chain(precision, accumulate(args.accumulate), _OPTIMIZERS[args.optimizer])
-    count = _amount(args.model, _COUNTS)
+    _check_needs(args)
+    count, mesh, rates = _amount(args.model, _COUNTS), _mesh(args), args.rates and _rates(args.rates)
+    runs = args.tokens is not None
+    batch = token_batch(args.tokens, args.sequence_length, args.accumulate) if runs else None
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        params = from_config(args.model) if count is None else from_count(count)
+        params, loss_fn = read_model(args.model if count is None else count, runs)
     for note in notes:
         print(f"fzero plan: note: {note.message}", file=sys.stderr)
+    job = {"world_size": args.world_size, "device": args.device, "loss_fn": loss_fn, "batch": batch}
     forecasts = {
-        name: plan(chain(tx, shard_optimizer(spec)), params, world_size=args.world_size, device=args.device)
-        for name, spec in _specs(args)
+        name: plan(chain(tx, shard_optimizer(spec, mesh=mesh)), params, **job, tokens=args.tokens, rates=rates)
+        for name, spec in _specs(args, axis="shard" if mesh else None)
     }
+    timings = {name: each.timing for name, each in forecasts.items() if each.timing}
+    if args.trace:
+        write_traces(args.trace, timings)
     fits = {name: each.fits(**limits) if limited else None for name, each in forecasts.items()}
     if args.json:
         rows = [{"spec": name, "fits": fits[name], **each.as_dict()} for name, each in forecasts.items()]
@@ -76,24 +92,53 @@ def run(args: argparse.Namespace) -> int:
     if args.details:
         for name, forecast in forecasts.items():
             print(f"{name}: {forecast}\n")
+    activations = f"with the activations of {args.tokens:,} tokens" if runs else "without activations"
     print(
         f"{next(iter(forecasts.values())).parameters:,} parameters, world size {args.world_size:,}, "
         f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
-        f"For one rank and one step, without activations:\n\n{_summary(forecasts, fits)}"
+        f"For one rank and one step, {activations}:\n\n{_summary(forecasts, fits)}"
     )
+    if timings:
+        print(f"\nSimulated at the rates {' '.join(args.rates)}:\n\n{_times(timings)}")
     return 0
 
 
-def _specs(args: argparse.Namespace) -> Iterator[tuple[str, ShardSpec]]:
+def _check_needs(args: argparse.Namespace) -> None:
+    for option, needed in (("rates", "tokens"), ("sequence_length", "tokens"), ("trace", "rates")):
+        if getattr(args, option) is not None and getattr(args, needed) is None:
+            raise FzeroError(f"--{option.replace('_', '-')} needs --{needed}; give both")
+
+
+def _mesh(args: argparse.Namespace) -> dict[str, int] | None:
+    if args.shard_size is None:
+        return None
+    if args.shard_size < 1 or args.world_size % args.shard_size:
+        raise FzeroError(f"--shard-size must divide the world size of {args.world_size}, not {args.shard_size}")
+    return {"replica": args.world_size // args.shard_size, "shard": args.shard_size}
+
+
+def _rates(words: list[str]) -> dict[str, str | float]:
+    rates: dict[str, str | float] = {}
+    for word in words:
+        name, equals, number = word.partition("=")
+        try:
+            rates |= {name: float(number)} if equals else {"preset": word}
+        except ValueError:
+            raise FzeroError(f"--rates takes plain numbers, as in network=25e9, not {word!r}") from None
+    return rates
+
+
+def _specs(args: argparse.Namespace, axis: str | None) -> Iterator[tuple[str, ShardSpec]]:
     for stage in sorted(set(args.stage)):
-        yield f"zero({stage})", zero(stage)
+        spec = partial(zero, stage, axis=axis)
+        yield f"zero({stage})", spec()
         if stage == 0:
             continue
         for place in args.offload:
             memory = _OFFLOADS[place]
-            yield f"zero({stage}), optimizer on {place}", zero(stage, offload_optimizer=memory)
+            yield f"zero({stage}), optimizer on {place}", spec(offload_optimizer=memory)
             if stage == 3:
-                yield f"zero(3), all on {place}", zero(3, offload_optimizer=memory, offload_params=memory)
+                yield f"zero(3), all on {place}", spec(offload_optimizer=memory, offload_params=memory)
 
 
 def _summary(forecasts: dict[str, Forecast], fits: dict[str, bool | None]) -> str:
@@ -104,6 +149,14 @@ def _summary(forecasts: dict[str, Forecast], fits: dict[str, bool | None]) -> st
         sizes = map(size, (each.state_bytes, *astuple(each.peak), each.sent_bytes))
         rows.append((name, *sizes, sum(c.calls for c in each.collectives), "yes" if fits[name] else "no"))
     return table([row[:-1] for row in rows] if None in fits.values() else rows)
+
+
+def _times(timings: dict[str, Timing]) -> str:
+    rows = [("spec", "step, ms", "compute", "stalled", "mostly on", "tokens a second")]
+    for name, each in timings.items():
+        step, compute, stalled = map(milliseconds, (each.step_seconds, each.compute_seconds, each.stall_seconds))
+        rows.append((name, step, compute, stalled, next(iter(each.stalls), "-"), f"{each.tokens_per_second:,.0f}"))
+    return table(rows)
 
 
 def _amount(text: str, units: dict[str, int]) -> float | None:

@@ -5,6 +5,7 @@ from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 from fzero.errors import check_number
+from fzero.planner.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,7 @@ class Forecast:
     collectives: tuple[Collective, ...]
     kernels: tuple[Kernel, ...]
     votes: int
+    timing: Timing | None = None  # if `plan` was given rates
 
     @property
     def state_bytes(self) -> int:
@@ -87,7 +89,8 @@ class Forecast:
     def as_dict(self) -> dict[str, Any]:
         """All the figures, ready for JSON."""
         totals = ("state_bytes", "peak_bytes", "sent_bytes")
-        return {name: getattr(self, name) for name in totals} | asdict(self)
+        figures = {name: getattr(self, name) for name in totals} | asdict(replace(self, timing=None))
+        return figures | {"timing": self.timing and self.timing.as_dict()}
 
     def __str__(self) -> str:
         memory = [
@@ -105,7 +108,22 @@ class Forecast:
             f"votes a step: {self.votes}",
             table([("kernels a step", "on", "calls", "elements"), *map(astuple, self.kernels)]),
         ]
+        if self.timing:
+            parts.append(_timing_table(self.timing))
         return "\n\n".join(parts)
+
+
+def _timing_table(timing: Timing) -> str:
+    times = {f"compute: {kind}": seconds for kind, seconds in timing.compute.items()}
+    times |= {f"stall: {cause}": seconds for cause, seconds in timing.stalls.items()}
+    times["all"] = timing.step_seconds
+    text = table([("simulated step", "ms"), *((name, milliseconds(each)) for name, each in times.items())])
+    speed = timing.tokens_per_second
+    return text if speed is None else f"{text}\n\nsimulated tokens a second, of all ranks: {speed:,.0f}"
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:,.1f}"
 
 
 def size(nbytes: int) -> str:

@@ -17,6 +17,7 @@ import torch
 from fzero.errors import FzeroError
 from fzero.planner.meter import META
 
+_UNMASKED = "fzero_plan"
 _MOST_BYTES = 2**26
 _MOST_LAYERS = 10_000
 _MOST_MODULES = 400_000
@@ -60,8 +61,17 @@ def build(file: Path) -> torch.nn.Module:
     if name and type(model) is not kind:
         notes.append(f"transformers has no model {name!r:.80}, so the plan is for {type(model).__name__}")
     for note in notes:
-        warnings.warn(f"{file}: {note}", stacklevel=4)
+        warnings.warn(f"{file}: {note}", stacklevel=5)
     return model
+
+
+def fuse_attention(model: Any) -> None:
+    """Gives a model attention without a mask, which it would drop itself if meta tensors had values."""
+    import transformers
+
+    # transformers builds no mask for an implementation whose name it does not know.
+    transformers.AttentionInterface.register(_UNMASKED, transformers.AttentionInterface()["sdpa"])
+    model.set_attn_implementation(_UNMASKED)
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -2,12 +2,13 @@
 
 import weakref
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fzero._torch import TorchDispatchMode
+from fzero._torch import TorchDispatchMode, untraced
 from fzero.storage.device import HOST
 
 aten = torch.ops.aten
@@ -20,11 +21,13 @@ _WRITES = {aten.copy_.default, aten.zero_.default, aten.add_.Tensor}
 class Meter(TorchDispatchMode):
     """Counts a storage from its first read or write until it is freed. Any other only carries a shape.
 
-    `peaks` has the most bytes on the "device", on the "host", and on "both" together.
+    `peaks` has the most bytes on the "device", on the "host", and on "both" together. `watch` gets each
+    operation that does work, with its arguments and its result.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, watch: Callable[..., None] | None = None) -> None:
         super().__init__()
+        self._watch = watch
         self.peaks: Counter[str] = Counter()
         self._live: Counter[str] = Counter()
         self._known: dict[int, Any] = {}
@@ -57,6 +60,11 @@ class Meter(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # keeping torch.compile out would cost the import of it
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or compiled blocks would run as plain code, whose backward has another order
+
+    @untraced
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a lazy tensor runs first, and its own operations come back here
@@ -65,6 +73,8 @@ class Meter(TorchDispatchMode):
             return func(*args, **kwargs)
         result = _run(func, args, kwargs)
         self.touch(args, result)
+        if self._watch:
+            self._watch(func, args, kwargs, result)
         return result
 
 

@@ -1,12 +1,13 @@
-"""Stand-ins for a model: its shapes from a count or a config, and a loss that only uses its weights."""
+"""Stand-ins for a model: its shapes from a count or a config, and losses to run on them."""
 
 import math
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fzero.errors import FzeroError, check_count
@@ -16,6 +17,33 @@ from fzero.planner import hugging_face
 from fzero.planner.meter import META
 
 _MOST = 10**15
+_SEQUENCE = 4096
+LossFn = Callable[[Any, Any], Any]
+
+
+class Model(NamedTuple):
+    params: dict[str, Any]
+    loss_fn: LossFn | None = None  # of a batch of token ids
+
+
+def read_model(source: float | str | os.PathLike[str], runs: bool) -> Model:
+    """The model of a parameter count or of a config. If it `runs`, it has a loss."""
+    if not isinstance(source, str | os.PathLike):
+        return Model(from_count(source), _transformer_loss if runs else None)
+    return _language_model(source) if runs else Model(from_config(source))
+
+
+def token_batch(tokens: int, sequence_length: int | None, microbatches: int) -> Tensor:
+    """One rank's token ids for a step."""
+    tokens = check_count("plan", "tokens", tokens)
+    length = min(_SEQUENCE, max(1, tokens // microbatches)) if sequence_length is None else sequence_length
+    length = check_count("plan", "sequence_length", length)
+    if tokens % (length * microbatches):
+        raise FzeroError(
+            f"plan: {tokens:,} tokens do not make {microbatches} microbatch(es) of whole sequences of "
+            f"{length:,}; use a multiple of {length * microbatches:,}, or another sequence length"
+        )
+    return torch.empty(tokens // length, length, dtype=torch.int64, device=META)
 
 
 def from_count(count: float) -> dict[str, Tensor]:
@@ -36,15 +64,51 @@ def from_count(count: float) -> dict[str, Tensor]:
     return {path: torch.empty(shape, device=META) for path, shape in shapes.items() if all(shape)}
 
 
+def _transformer_loss(params: dict[str, Tensor], tokens: Tensor) -> Tensor:
+    """Runs the matrices of `from_count`. One wide head costs as much as many narrow ones."""
+    loss = params["rest"].sum() if "rest" in params else 0
+    blocks = [path.removesuffix("qkv") for path in params if path.endswith("qkv")]
+    first = params[f"{blocks[0]}qkv"] if blocks else params["rest"]
+    x = torch.empty(len(tokens), 1, tokens.shape[1], first.shape[-1], dtype=first.dtype, device=META)
+    for block in blocks:
+        query, key, value = F.linear(x, params[f"{block}qkv"]).chunk(3, -1)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + F.linear(mixed, params[f"{block}out"])
+        x = x + F.linear(F.gelu(F.linear(x, params[f"{block}up"])), params[f"{block}down"])
+    return loss + x.sum()
+
+
 def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The leaves of the model that a Hugging Face `config.json`, or a directory with one, describes."""
+    return from_module(hugging_face.build(_config_file(path)))[0]
+
+
+def _language_model(path: str | os.PathLike[str]) -> Model:
+    module = hugging_face.build(_config_file(path))
+    hugging_face.fuse_attention(module)
+    (params, apply), name = from_module(module), type(module).__name__
+
+    def loss_fn(params: Any, tokens: Tensor) -> Any:
+        try:
+            return apply(params, input_ids=tokens, labels=tokens, use_cache=False)["loss"]
+        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            reason = str(error).partition("\n")[0]
+            raise FzeroError(
+                f"plan: {name} gives no loss for token ids and labels on meta tensors ({reason[:200]!r}); "
+                "plan without tokens, or give fz.plan the model's params with a loss_fn and a batch"
+            ) from error
+
+    return Model(params, loss_fn)
+
+
+def _config_file(path: str | os.PathLike[str]) -> Path:
     file = Path(os.path.expanduser(path))
     file = file / "config.json" if os.path.isdir(file) else file
     if not os.path.isfile(file):
         raise FzeroError(
             f"there is no file {str(file)!r}; give a model's config.json, or a count such as 7e9"
         )
-    return from_module(hugging_face.build(file))[0]
+    return file
 
 
 class _Use(torch.autograd.Function):
@@ -71,7 +135,7 @@ def _read(weight: Tensor) -> None:
     weight.new_zeros(())  # the cheapest operation that makes a lazy tensor gather
 
 
-def layer_by_layer(tree: Tree, autocast: torch.dtype | None) -> Callable[[Any, Any], Tensor]:
+def layer_by_layer(tree: Tree, autocast: torch.dtype | None) -> LossFn:
     """A loss with no activations. It uses each weight in the tree's order, and tied ones again at the end."""
     weights = [leaf for leaf in tree.leaves if leaf.kind != "buffer"]
     matrices = {leaf.path.removesuffix("weight") for leaf in weights if len(leaf.shape) > 1}

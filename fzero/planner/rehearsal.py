@@ -2,24 +2,31 @@
 
 import numbers
 import os
+import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
+from fzero._torch import fused_meta_attention
 from fzero.api.evaluate import evaluate
 from fzero.api.step import make_step
 from fzero.errors import FzeroError, check_count
 from fzero.grads.batch import Microbatches, split
 from fzero.layout.tree import describe
 from fzero.lowering.plan import Plan
+from fzero.planner.clock import COMPUTE, STALLS, Clock
+from fzero.planner.costs import Costs
 from fzero.planner.forecast import Bytes, Collective, Forecast, Kernel
-from fzero.planner.meter import META
-from fzero.planner.models import from_config, from_count, layer_by_layer
+from fzero.planner.meter import META, Meter
+from fzero.planner.models import layer_by_layer, read_model, token_batch
+from fzero.planner.rates import read_rates
 from fzero.planner.stand_ins import DryControl, DryKernels, Notes, dry_slabs
+from fzero.planner.timing import Timing
 from fzero.state.store import History, Store
 from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState
@@ -40,6 +47,9 @@ def plan(
     rank: int = 0,
     loss_fn: Callable[[Any, Any], Any] | None = None,
     batch: Any = None,
+    tokens: int | None = None,
+    sequence_length: int | None = None,
+    rates: str | Mapping[str, str | float] | None = None,
 ) -> Forecast:
     """One rank's memory, collectives and kernels. It needs no GPU, no other ranks and no room for the model.
 
@@ -52,11 +62,19 @@ def plan(
         loss_fn: runs on meta tensors, with `batch`, so that the figures include activations and its own
             order of gathers. By default each weight is used once, in the order of the tree.
         batch: one rank's, for one step.
+        tokens: one rank's, for one step. The model of a count or a config runs on that many, in place of a
+            `loss_fn`. With a `loss_fn`, they only give the tokens a second.
+        sequence_length: of those tokens; by default 4,096, or a whole microbatch if that is shorter.
+        rates: how fast the hardware is, for a simulated `timing`: "a100", "h100" or "h200", or a dict such as
+            `{"preset": "h100", "network": 25e9}`. It needs `tokens` or a `loss_fn`.
 
     >>> tx = fz.chain(fz.adam(1e-3), fz.shard_optimizer(fz.zero(3)))
     >>> forecast = fz.plan(tx, 1e8, world_size=8)
     >>> round(forecast.state_bytes / 1e6), forecast.fits(1e9)
     (200, True)
+    >>> timing = fz.plan(tx, 1e8, world_size=8, tokens=4096, rates="h100").timing
+    >>> timing.stall_seconds < timing.compute_seconds
+    True
     """
     world_size, rank = check_count("plan", "world_size", world_size), check_count("plan", "rank", rank, low=0)
     if rank >= world_size:
@@ -65,16 +83,36 @@ def plan(
         raise FzeroError(f"plan: device must be 'cuda' or 'cpu', not {device!r}")
     if loss_fn is None and batch is not None:
         raise FzeroError("plan: a batch needs the loss_fn that takes it; pass both, or neither")
-    recipe = recipe_of(tx)
+    if rates is not None and kind != "cuda":
+        raise FzeroError("plan: the clock follows the rules of GPUs and NCCL; use device='cuda', or drop rates")
+    tokens = None if tokens is None else check_count("plan", "tokens", tokens)
+    recipe, speeds = recipe_of(tx), None if rates is None else read_rates(rates)
     if isinstance(params, numbers.Real | str | os.PathLike):
-        params = (
-            from_config(params) if isinstance(params, str | os.PathLike) else from_count(cast(float, params))
+        params, own_loss = read_model(cast(Any, params), runs=tokens is not None and loss_fn is None)
+        if own_loss and tokens:
+            loss_fn, batch = own_loss, token_batch(tokens, sequence_length, recipe.get(Accumulate).k)
+    if loss_fn is None and (rates, tokens, sequence_length) != (None, None, None):
+        raise FzeroError(
+            "plan: rates, tokens and sequence_length need a model that runs; give a loss_fn and a batch, or "
+            "give tokens with a count or a config"
         )
     lowered = Plan(recipe, describe(params)[0], rank, world_size, kind)
-    notes = Notes()
-    token = stand_in.set(DryKernels(notes))
-    try:
+    costs = speeds and Costs(speeds, lowered.precision.autocast)
+    notes = Notes(Meter(costs and costs.operation), costs)
+    with _dry(notes):
         _rehearse(lowered, DryControl(rank, world_size, kind, notes), notes, loss_fn, batch)
+    timing = costs and _timing(costs.clock, tokens and tokens * world_size)
+    return replace(_forecast(lowered, world_size, notes), timing=timing)
+
+
+@contextmanager
+def _dry(notes: Notes) -> Iterator[None]:
+    """Stands in for what meta tensors lack: fused kernels, and a compiler's generated code."""
+    token, compiles = stand_in.set(DryKernels(notes)), "torch._dynamo" in sys.modules
+    try:
+        stance = torch.compiler.set_stance(force_backend="aot_eager") if compiles else nullcontext()
+        with fused_meta_attention(), stance:
+            yield
     except NotImplementedError as error:
         reason = str(error).partition("\n")[0]
         raise FzeroError(
@@ -82,24 +120,25 @@ def plan(
         ) from error
     finally:
         stand_in.reset(token)
-    return _forecast(lowered, world_size, notes)
 
 
 def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch: Any) -> None:
-    """Leaves in `notes` the peak of two steps, and the events of the second: the first cannot prefetch."""
+    """Leaves in `notes` the peak of two steps, and the rest of the second: the first cannot prefetch."""
     k, precision = plan.recipe.get(Accumulate).k, plan.precision
     parts = split(batch, k) if loss_fn and plan.trained else [batch] * k
     loss_fn = loss_fn or layer_by_layer(plan.tree, precision.dtype if precision.autocast else None)
     if precision.autocast:  # which the meta device lacks
         plan = copy(plan)
         plan.precision = replace(precision, dtype=None, autocast=False)
-    marks: list[Counter[Any]] = []
+    clock = notes.costs.clock if notes.costs else Clock()
+    tallies: list[Counter[Any]] = [notes.events, clock.totals]
+    marks: list[list[Counter[Any]]] = []  # the tallies at the start of each microbatch
 
     def marking(params: Any, microbatch: Any) -> Any:
-        marks.append(notes.events.copy())
+        marks.append([tally.copy() for tally in tallies])
         return loss_fn(params, microbatch)
 
-    store = Store(Topology(plan, control, META), History(), dry_slabs(plan, notes.meter))
+    store = Store(Topology(plan, control, META), History(), dry_slabs(plan, notes))
     store.gather_pool.keeps = store.grad_pool.keeps = Pool(torch.device(plan.device_type)).keeps
     state, step = (
         TrainState(store),
@@ -107,13 +146,23 @@ def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch
     )
     with notes.meter:
         for _ in range(2):
-            notes.events.clear()
+            # The clock runs on, so what the first step left under way holds up the second.
+            for record in (notes.events, clock.totals, clock.spans):
+                record.clear()
             if plan.trained:
                 state, _ = step(state, Microbatches(parts[:_MICROBATCHES]))
             else:
                 evaluate(loss_fn, state, batch)
     if plan.trained and (skipped := len(parts) - _MICROBATCHES) > 0:
-        notes.events.update({event: count * skipped for event, count in (marks[-1] - marks[-2]).items()})
+        for tally, before, after in zip(tallies, *marks[-2:], strict=True):
+            tally.update({key: amount * skipped for key, amount in (after - before).items()})
+
+
+def _timing(clock: Clock, tokens: int | None) -> Timing:
+    def seconds(lane: str) -> dict[str, float]:
+        return {kind: each for (where, kind), each in clock.totals.most_common() if where == lane}
+
+    return Timing(seconds(COMPUTE), seconds(STALLS), tokens, tuple(clock.spans))
 
 
 def _forecast(plan: Plan, world_size: int, notes: Notes) -> Forecast:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -16,17 +17,23 @@ from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup, Extremes
 from fzero.layout.units import cut
 from fzero.lowering.plan import Plan, SlabKey
+from fzero.planner.clock import Transfer
+from fzero.planner.costs import Costs
 from fzero.planner.meter import META, Meter
 from fzero.storage.device import HOST
-from fzero.storage.slab import Slab, SlabSpec, Wait
+from fzero.storage.slab import Slab, SlabSpec, Wait, no_wait
 from fzero.storage.swap import aligned_empty
 
 
 @dataclass(frozen=True)
 class Notes:
-    """`events` counts ("vote",), ("collective", *what), ("kernel", *which) and ("elements", *which)."""
+    """`events` counts ("vote",), ("collective", *what), ("kernel", *which) and ("elements", *which).
+
+    With `costs`, all work also goes on their clock.
+    """
 
     meter: Meter = field(default_factory=Meter)
+    costs: Costs | None = None
     events: Counter[tuple[Any, ...]] = field(default_factory=Counter)
 
     def collective(self, name: str, tensor: Tensor, ranks: int, sent_bytes: int) -> None:
@@ -42,15 +49,14 @@ class DryControl(ControlGroup):
         self.rank, self.size, self.alone = rank, size, size == 1
         self._device_type, self._notes = device_type, notes
 
-    def group(self, rows: list[list[int]], device_type: str) -> Group:
+    def group(self, rows: list[list[int]], device_type: str, purpose: str = "tensors") -> Group:
         row = next(row for row in rows if self.rank in row)
         if len(row) == 1:
             return Group()
         kind = transports.choose(self._device_type, len(row))
         wire = cast(ProcessGroup, _Wire(row.index(self.rank), len(row), self._notes.meter))
-        return _DenseGroup(
-            kind(cast(Channel, _DryChannel()), *[wire] * kind.connections), self._notes.collective
-        )
+        channel = _DryChannel(row, self.rank, purpose, self._notes)
+        return _DenseGroup(kind(cast(Channel, channel), *[wire] * kind.connections), channel.record)
 
     def vote(
         self, *, error: Exception | None = None, timeout: float | None = None, **values: int
@@ -67,11 +73,25 @@ class DryControl(ControlGroup):
 
 
 class _DryChannel:
-    def start(self, group: ProcessGroup, action: Callable[[], object]) -> object:
-        return action()
+    """One communicator, and so one lane of the clock. A group records each collective just before its start."""
 
-    def wait(self, work: object) -> None:
-        pass
+    def __init__(self, ranks: list[int], rank: int, purpose: str, notes: Notes) -> None:
+        self._ranks, self._rank, self._notes = ranks, rank, notes
+        self._lane = f"{purpose} among ranks {ranks[0]}, {ranks[1]} .. {ranks[-1]}"
+        self._latest: Transfer | None = None
+
+    def record(self, name: str, tensor: Tensor, ranks: int, sent_bytes: int) -> None:
+        self._notes.collective(name, tensor, ranks, sent_bytes)
+        if costs := self._notes.costs:
+            self._latest = costs.collective(self._lane, name, self._ranks, self._rank, sent_bytes)
+
+    def start(self, group: ProcessGroup, action: Callable[[], object]) -> Transfer | None:
+        action()
+        return self._latest
+
+    def wait(self, work: Transfer | None) -> None:
+        if work and (costs := self._notes.costs):
+            costs.clock.wait(work)
 
 
 class _Wire:
@@ -103,40 +123,56 @@ class DryKernels:
 
     def run(self, kernel: Any, lists: Mapping[str, Any], hyper: Any, ratios: Any) -> Tensor | None:
         first = next(iter(lists.values()))
-        self._note(kernel.formula.__name__, first.device, first.numel)
+        passes = {name: 1 if name in ("grads", "copies") else 2 for name in lists}  # the rest is also written
+        nbytes = sum(passes[name] * each.numel * each.dtype.itemsize for name, each in lists.items())
+        self._note(kernel.formula.__name__, first.device, first.numel, nbytes)
         self.notes.meter.touch(*map(tuple, lists.values()))
         return torch.zeros(len(first), kernel.sums, dtype=torch.float64, device=first.device)
 
     def scale_into(self, dst: Tensor, src: Tensor, weight: Any, add: bool) -> None:
-        self._note("scale_into", dst.device, dst.numel())
+        self._note("scale_into", dst.device, dst.numel(), src.nbytes + (1 + add) * dst.nbytes)
         self.notes.meter.touch(dst, src)
 
-    def _note(self, name: str, device: torch.device, elements: int) -> None:
+    def _note(self, name: str, device: torch.device, elements: int, nbytes: int) -> None:
         where = "device" if device == META else "host"
         self.notes.events["kernel", name, where] += 1
         self.notes.events["elements", name, where] += elements
+        if self.notes.costs:
+            self.notes.costs.kernel(name, nbytes, on_host=where == "host")
 
 
 class _DrySlab(Slab):
     """`homes` has a tensor for each device on which the real slab can be viewed."""
 
-    def __init__(self, spec: SlabSpec, homes: dict[torch.device, Tensor], meter: Meter) -> None:
+    def __init__(self, spec: SlabSpec, tier: str, homes: dict[torch.device, Tensor], notes: Notes) -> None:
         super().__init__(spec)
-        self._homes, self._meter = homes, meter
+        self._tier, self._homes, self._notes = tier, homes, notes
+        self._latest: Transfer | None = None
         self.tensor = next(iter(homes.values()), None)
 
     def view(self, part: range, device: torch.device) -> Tensor | None:
         return cut(self._homes[device], self.span, part) if device in self._homes else None
 
     def read(self, part: range, out: Tensor) -> Wait:
-        self._meter.touch(out)
-        return lambda: None
+        return self._copy(out, inbound=False)
 
     def write(self, part: range, src: Tensor) -> Wait:
-        return self.read(part, src)
+        return self._copy(src, inbound=True)
+
+    def _copy(self, tensor: Tensor, inbound: bool) -> Wait:
+        self._notes.meter.touch(tensor)
+        costs, place = self._notes.costs, "device" if tensor.is_meta else "host"
+        if costs is None:
+            return no_wait
+        if place == self._tier:
+            costs.kernel("copy", 2 * tensor.nbytes, on_host=place == "host")
+            return no_wait
+        source, target = (place, self._tier) if inbound else (self._tier, place)
+        self._latest = costs.copy(source, target, tensor.nbytes, after=self._latest)
+        return partial(costs.clock.wait, self._latest)
 
 
-def dry_slabs(plan: Plan, meter: Meter) -> dict[SlabKey, Slab]:
+def dry_slabs(plan: Plan, notes: Notes) -> dict[SlabKey, Slab]:
     """The meter is not to count these, as their sizes are in the plan."""
     in_ram = ("device" if plan.device_type == "cpu" else "host") if plan.offloads else None
     places = {key: plan.tier(spec) for key, spec in plan.slabs.items()}
@@ -150,6 +186,6 @@ def dry_slabs(plan: Plan, meter: Meter) -> dict[SlabKey, Slab]:
         if places[key] == in_ram:
             homes[HOST] = pages[: spec.nbytes].view(spec.dtype)
         for tensor in homes.values():
-            meter.ignore(tensor)
-        slabs[key] = _DrySlab(spec, homes, meter)
+            notes.meter.ignore(tensor)
+        slabs[key] = _DrySlab(spec, places[key], homes, notes)
     return slabs
