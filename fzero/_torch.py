@@ -44,6 +44,12 @@ IDLE_TABLES = frozenset(
 )
 
 
+def memory_users(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself among them."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - 1  # that object counts too
+
+
 def without_wrappers(path: str) -> str:
     """A tensor's name if its modules were neither compiled nor wrapped for recomputation."""
     return ".".join(step for step in path.split(".") if step not in WRAPPED)
@@ -79,16 +85,26 @@ def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 def untraced(function: F) -> F:
     """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
-    hidden, frames = torch._disable_dynamo(function), _C._dynamo.eval_frame
+    hidden = torch._disable_dynamo(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     # All these wrappers share one code object, which would be compiled for each, up to the recompile limit.
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
-    return cast(F, call)
+    return cast(F, _skip_frames(call, callees="DEFAULT"))
+
+
+def never_compiled(function: F) -> F:
+    """Like `untraced`, at no cost for each call, for a function that only torch's C++ calls."""
+    return _skip_frames(function, callees="SKIP")
+
+
+def _skip_frames(function: F, callees: str) -> F:
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 def torch_node(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None:

@@ -33,6 +33,31 @@ def test_shares_memory_sees_views_even_on_the_meta_device():
         assert _torch.shares_memory(base[2:], base) and not _torch.shares_memory(base.clone(), base)
 
 
+def test_memory_users_counts_the_tensors_that_share_a_storage():
+    base = torch.ones(4)
+    others = [base[2:].data, base.view(torch.uint8)]
+    assert _torch.memory_users(base) == 3
+    others.clear()
+    assert _torch.memory_users(base) == 1
+
+
+def test_fused_meta_attention_is_one_operator_each_way_and_only_within_its_block():
+    def operators():
+        with type("Mode", (_torch.TorchDispatchMode,), {"__torch_dispatch__": record})():
+            seen.clear()
+            nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True).sum().backward()
+        return {_torch.FUSED_ATTENTION, _torch.FUSED_ATTENTION_BACKWARD} & set(seen)
+
+    def record(mode, func, types, args=(), kwargs=None):
+        seen.append(func)
+        return func(*args, **kwargs or {})
+
+    x, seen = torch.ones(1, 2, 4, 8, device="meta", requires_grad=True), []
+    with _torch.fused_meta_attention():
+        assert len(operators()) == 2
+    assert not operators()
+
+
 def test_times_written_counts_writes_through_views_and_data_starts_again():
     base = torch.ones(4)
     base[1:].add_(1)
@@ -123,6 +148,16 @@ def test_compiled_modules_and_functions_are_recognised_and_untraced_hides_from_t
     compiled = torch.compile(lambda: (torch.compiler.is_compiling(), hidden()), backend="eager")
     assert _torch.is_compiled_function(compiled) and not _torch.is_compiled_function(hidden)
     assert compiled() == (True, False)
+
+
+def test_never_compiled_hides_a_hook_and_all_that_it_calls():
+    def double(x):
+        seen.append(torch.compiler.is_compiling())
+        return 2 * x
+
+    seen, hook = [], _torch.never_compiled(lambda x: double(x))
+    torch.compile(torch.compiler.disable(lambda x: hook(x), recursive=False), backend="eager")(torch.ones(1))
+    assert seen == [False]
 
 
 def test_gradient_hooks_are_the_tables_that_later_hooks_enter():

@@ -1,4 +1,4 @@
-"""`fzero plan`: each stage's memory, traffic and simulated time for a model, and which of them fit a device."""
+"""`fzero plan`: each stage's memory, traffic and time for a model, and which of them fit a device."""
 
 import argparse
 import json
@@ -78,7 +78,9 @@ def run(args: argparse.Namespace) -> int:
         print(f"fzero plan: note: {note.message}", file=sys.stderr)
     job = {"world_size": args.world_size, "device": args.device, "loss_fn": loss_fn, "batch": batch}
     forecasts = {
-        name: plan(chain(tx, shard_optimizer(spec, mesh=mesh)), params, **job, tokens=args.tokens, rates=rates)
+        name: plan(
+            chain(tx, shard_optimizer(spec, mesh=mesh)), params, **job, tokens=args.tokens, rates=rates
+        )
         for name, spec in _specs(args, axis="shard" if mesh else None)
     }
     timings = {name: each.timing for name, each in forecasts.items() if each.timing}
@@ -113,7 +115,9 @@ def _mesh(args: argparse.Namespace) -> dict[str, int] | None:
     if args.shard_size is None:
         return None
     if args.shard_size < 1 or args.world_size % args.shard_size:
-        raise FzeroError(f"--shard-size must divide the world size of {args.world_size}, not {args.shard_size}")
+        raise FzeroError(
+            f"--shard-size must divide the world size of {args.world_size}, not {args.shard_size}"
+        )
     return {"replica": args.world_size // args.shard_size, "shard": args.shard_size}
 
 
@@ -121,8 +125,10 @@ def _rates(words: list[str]) -> dict[str, str | float]:
     rates: dict[str, str | float] = {}
     for word in words:
         name, equals, number = word.partition("=")
+        if (key := name if equals else "preset") in rates:
+            raise FzeroError(f"--rates takes one preset, and each rate once; drop {word!r}")
         try:
-            rates |= {name: float(number)} if equals else {"preset": word}
+            rates[key] = float(number) if equals else word
         except ValueError:
             raise FzeroError(f"--rates takes plain numbers, as in network=25e9, not {word!r}") from None
     return rates
@@ -154,8 +160,12 @@ def _summary(forecasts: dict[str, Forecast], fits: dict[str, bool | None]) -> st
 def _times(timings: dict[str, Timing]) -> str:
     rows = [("spec", "step, ms", "compute", "stalled", "mostly on", "tokens a second")]
     for name, each in timings.items():
-        step, compute, stalled = map(milliseconds, (each.step_seconds, each.compute_seconds, each.stall_seconds))
-        rows.append((name, step, compute, stalled, next(iter(each.stalls), "-"), f"{each.tokens_per_second:,.0f}"))
+        step, compute, stalled = map(
+            milliseconds, (each.step_seconds, each.compute_seconds, each.stall_seconds)
+        )
+        rows.append(
+            (name, step, compute, stalled, next(iter(each.stalls), "-"), f"{each.tokens_per_second:,.0f}")
+        )
     return table(rows)
 
 

@@ -86,6 +86,7 @@ class Origin:
     name: str = ""
     aliases: tuple[str, ...] = ()  # its other names, if it is tied
     embedding: bool = False
+    block: str = ""  # the outermost submodule around it that needs all its weights at once, as a compiled one
     fp32: bool = False  # its layer's kernel wants it in the dtype of its running statistics
     exact: bool = False  # it is a part of a quantised weight, so no precision changes its dtype
     fp32_under: tuple[torch.dtype, ...] = ()  # the 16-bit dtypes in which transformers keeps it in fp32

@@ -1,6 +1,7 @@
 """Packs leaves into flat units, each of which is gathered or reduced by one collective."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -146,17 +147,26 @@ def pack(
     names: Mapping[str, str],
     capacity: Callable[[UnitPolicy], int],
     position: Callable[[str | None], tuple[int, int]],
+    blocks: Mapping[str, str] = {},
 ) -> tuple[Unit, ...]:
-    """Fills units in the order of `leaves`. Those that share a name in `names` share a unit of any size."""
+    """Fills units in the order of `leaves`. Those that share a name in `names` share a unit of any size.
+
+    Those that share a name in `blocks` are packed as if they were one leaf.
+    """
+    block_numel: Counter[tuple[UnitPolicy, str]] = Counter()
+    for leaf in leaves:
+        if leaf.path in blocks:
+            block_numel[policies[leaf.path], blocks[leaf.path]] += leaf.numel
     groups: list[list[Leaf]] = []
     filling: dict[tuple[UnitPolicy, str | None], tuple[list[Leaf], int]] = {}
     for leaf in leaves:
-        policy = policies[leaf.path]
+        policy, block = policies[leaf.path], blocks.get(leaf.path)
         name = leaf.path if policy.sparse else names.get(leaf.path)
         group, size = filling.get((policy, name), ([], 0))
-        full = size + leaf.numel > capacity(policy)
+        full = size + (block_numel[policy, block] if block else leaf.numel) > capacity(policy)
         new_layer = size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])
-        if not group or (name is None and (full or new_layer)):
+        mid_block = block and group and blocks.get(group[-1].path) == block
+        if not group or (name is None and not mid_block and (full or new_layer)):
             group, size = [], 0
             groups.append(group)
         group.append(leaf)

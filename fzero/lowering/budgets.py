@@ -1,7 +1,7 @@
 """The sizes that a chain leaves open, chosen from the model. They change speed and memory, never results."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
@@ -42,6 +42,23 @@ def unit_capacity(policy: UnitPolicy, model_numel: int) -> int:
     """Units are small beside the model, so that the few in flight cost little memory."""
     least = 1 if isinstance(policy.spec.params, Sharded) else 1 << 16
     return min(max(model_numel // 32, least), 1 << 22 if disk_of(policy.spec) else 1 << 26)
+
+
+def whole_blocks(leaves: Sequence[Leaf], policies: Mapping[str, UnitPolicy]) -> dict[str, str]:
+    """By path, the block that a leaf's unit must not cut.
+
+    A compiled block needs all its weights at once, and makes all its gradients at once. In several units,
+    its reductions would wait for each other. One that is much of the model is cut all the same, as is one
+    on a disk: its buckets would take the memory that sharding is there to save.
+    """
+    blocks, sizes = {}, Counter[str]()
+    for leaf in leaves:
+        if leaf.origin.block and not disk_of(policies[leaf.path].spec):
+            # The caller may have nested the dicts of several modules.
+            blocks[leaf.path] = name = leaf.path.removesuffix(leaf.origin.name) + leaf.origin.block
+            sizes[name] += leaf.numel
+    most = sum(leaf.numel for leaf in leaves) // 4
+    return {path: name for path, name in blocks.items() if sizes[name] <= most}
 
 
 def replicate_below(leaves: Sequence[Leaf]) -> int:

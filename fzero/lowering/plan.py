@@ -13,7 +13,7 @@ from fzero.layout.mesh import Mesh
 from fzero.layout.spec import Disk, Host, Memory, Placement, Sharded, memory_of
 from fzero.layout.tree import Tree
 from fzero.layout.units import Location, Unit, named_units, pack
-from fzero.lowering.budgets import choose_budgets, unit_capacity
+from fzero.lowering.budgets import choose_budgets, unit_capacity, whole_blocks
 from fzero.lowering.policies import choose_policies, with_rules
 from fzero.lowering.rule_state import choose_owners, find_forms, place_fields
 from fzero.lowering.rules import lower_rules, trains
@@ -84,7 +84,9 @@ class Plan:
         policies = with_rules(policies, self.groups, self.rule_forms)
         capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
         position = cache(partial(self.mesh.position, rank))
-        self.units = pack(leaves, policies, named_units(self.sharding.units, leaves), capacity, position)
+        names = named_units(self.sharding.units, leaves)
+        blocks = {} if self.sharding.bucket_size else whole_blocks(leaves, policies)
+        self.units = pack(leaves, policies, names, capacity, position, blocks)
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}

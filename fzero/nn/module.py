@@ -85,10 +85,12 @@ def from_module(
             path[-1],
             _torch.times_written(tensor) if tensor.is_meta and not tensor.is_inference() else 0,
         )
+        prefixes = accumulate(steps, lambda head, tail: f"{head}.{tail}")
         origin = Origin(
             name,
             tuple(aliases),
             embedding=isinstance(layer, nn.Embedding | nn.EmbeddingBag),
+            block=next((prefix for prefix in prefixes if prefix in apply.block_names), ""),
             fp32=is_mixed(layer),
             exact=name in exact,
             fp32_under=apply.kept_in_fp32.get(name, ()),
@@ -136,6 +138,7 @@ class Apply:
             if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
                 raise no_match("from_module(materialize=...)", pattern, list(modules))
             self._blocks += [each for each in matched if each not in self._blocks]
+        self.block_names = {name for name, each in modules.items() if each in self._blocks}
         self.kept_in_fp32 = kept_in_fp32(bare)
         kept = {
             id(self.metas[name]): dtypes for name, dtypes in self.kept_in_fp32.items() if name in self.metas
@@ -263,13 +266,13 @@ def _bindings(tensors: list[Tensor]) -> Bindings | None:
 
 
 def _with_memory(block: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Runs a block with real copies in the place of its lazy weights."""
+    """Runs a block with real tensors in the place of its lazy weights."""
     modules = list(block.modules())
     tables = map(own_parameters, modules)
     places = [(table, name, x) for table in tables for name, x in table.items() if isinstance(x, Lazy)]
     lazies = {id(lazy): lazy for _, _, lazy in places}
-    with materialized(list(lazies.values())) as copies:
-        real = dict(zip(lazies, copies, strict=True))
+    with materialized(list(lazies.values())) as weights:
+        real = dict(zip(lazies, weights, strict=True))
         try:
             for table, name, lazy in places:
                 table[name] = real[id(lazy)]

@@ -34,11 +34,13 @@ class Gatherer:
         # Least recently used first. It depends on this rank's own uses alone, never on the agenda's list.
         self._resident: dict[Unit, Tensor] = {}
         self._loading: dict[Unit, _Arriving] = {}  # offloaded shards on their way to the device
+        self._lent: set[Unit] = set()  # resident units of which the loss may hold views
         self._holding = self._closed = False
 
     def lazy(self, unit: Unit, segment: Segment) -> Lazy:
         meta = torch.empty(segment.leaf.shape, dtype=unit.policy.dtype, device="meta")
-        source = Source(segment.leaf.path, unit, partial(self._fetch, unit, segment))
+        fetch = partial(self._fetch, unit, segment)
+        source = Source(segment.leaf.path, unit, fetch, segment.start, partial(self._lend, unit))
         return Lazy(source, meta, self._store.device)
 
     def hold_all(self) -> None:
@@ -49,8 +51,8 @@ class Gatherer:
             self._resident[unit] = flat
 
     def release(self) -> None:
-        self._pool.give(*self._resident.values())
-        self._resident.clear()
+        for unit in list(self._resident):
+            self._evict(unit)
         while self._loading:
             self._drop(self._loading.popitem()[1])
 
@@ -70,14 +72,26 @@ class Gatherer:
             flat, wait = self._agenda.need(self._codes[unit])
             wait()
         self._resident[unit] = flat
-        return segment.view(flat)
+        return flat
+
+    def _lend(self, unit: Unit) -> bool:
+        """The state's own memory is never lent: a stray write would last, and an update would show."""
+        self._lent.add(unit)
+        return self._pool.owns(self._resident[unit])
+
+    def _evict(self, unit: Unit) -> None:
+        flat = self._resident.pop(unit)
+        if unit in self._lent:
+            self._lent.remove(unit)
+            self._pool.disown_if_viewed(flat)
+        self._pool.give(flat)
 
     def _make_room(self, unit: Unit, needed: set[Hashable]) -> None:
         held = unit.nbytes + sum(other.nbytes for other in self._resident)
         for other in list(self._resident)[:-1]:  # the last one stays, as a layer may span two units
             if held > self._store.plan.budgets.resident_bytes and other not in needed:
                 held -= other.nbytes
-                self._pool.give(self._resident.pop(other))
+                self._evict(other)
 
     def _start(self, unit: Unit) -> _Arriving:
         group, shard = self._groups[unit], self._device_shard(unit)

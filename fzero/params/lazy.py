@@ -4,52 +4,56 @@ They are ordinary autograd leaves. Views and casts of one stay lazy; any other o
 values. Autograd saves the lazy tensor, so backward and recomputation gather again by themselves.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from fzero import _torch
-from fzero._torch import Operator, shares_memory, untraced, written_arguments
+from fzero._torch import Operator, never_compiled, shares_memory, times_written, written_arguments
 from fzero.errors import FzeroError
 from fzero.layout.nodes import map_tree
-from fzero.params.views import ParamView
+from fzero.params.views import ParamView, written_error
 
 aten = torch.ops.aten
-# Returns the values. Its argument holds the units that the running operation needs, which must stay gathered.
+# Returns memory. Its argument holds the units that the running operation needs, which must stay gathered.
 Fetch = Callable[[set[Hashable]], Tensor]
 
 
 class _Cast:
     """A copy in another dtype. It is made anew for each use, until something writes to it."""
 
-    def __init__(self, source: Fetch, meta: Tensor) -> None:
-        self.source, self.meta = source, meta
+    def __init__(self, original: Fetch, meta: Tensor) -> None:
+        self.original, self.meta = original, meta
         self.written = False
         self.kept: Tensor | None = None
 
     def __call__(self, needed: set[Hashable]) -> Tensor:
         if self.kept is not None:
             return self.kept
-        values = self.source(needed)
+        values = self.original(needed)
         copy = torch.empty_like(self.meta, device=values.device).copy_(values)
         if self.written:
             self.kept = copy
         return copy
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Source:
-    """Where a lazy tensor gets its values. If it is a cast or a view of one, `cast` is that copy."""
+    """The memory behind a lazy tensor and all its views. If that is a cast, `cast` is the copy."""
 
     path: str
     unit: Hashable
     fetch: Fetch
+    start: int = 0  # the place in what `fetch` returns that stands for a lazy tensor's storage offset of 0
+    # Says whether the caller may keep what `fetch` has just returned, and sees to it that it stays valid.
+    lend: Callable[[], bool] = lambda: False
     cast: _Cast | None = None
+    lending: bool = False  # a clone is then the memory itself, if that can be lent
 
 
 class Lazy(ParamView):
@@ -68,8 +72,22 @@ class Lazy(ParamView):
         return lazy
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(cls, func: Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _dispatch(func, args, kwargs or {})
+        kwargs, first = kwargs or {}, args[0] if args else None
+        # Under inference mode, composite operations such as `to` and `reshape` arrive whole.
+        result = func.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
+        if result is not NotImplemented:
+            return result
+        if isinstance(first, Lazy):
+            if func.is_view and func not in _EAGER_VIEWS:
+                return _view(func, first, args[1:], kwargs)
+            # A cast may be written to later, so a copy of one cannot wait.
+            if func is _TO_COPY and first.source.cast is None and _only_casts(first, kwargs):
+                return _cast(first, kwargs["dtype"])
+            if func is _CLONE and first.source.lending:
+                return _borrow(first)
+        return _run(func, args, kwargs)
 
     def __repr__(self, **_: object) -> str:  # type: ignore[override]
         return f"<sharded {self.path!r}, shape {tuple(self.shape)}, {self.dtype}>"
@@ -102,32 +120,25 @@ class Lazy(ParamView):
         return self.detach()
 
 
-@untraced
-def _dispatch(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    # Under inference mode, composite operations such as `to` and `reshape` arrive whole.
-    result = func.decompose(*args, **kwargs) if torch.is_inference_mode_enabled() else NotImplemented
-    if result is not NotImplemented:
-        return result
-    first = args[0] if args else None
-    if isinstance(first, Lazy):
-        if func.is_view and func not in _EAGER_VIEWS:
-            return _view(func, first, args[1:], kwargs)
-        # A cast may be written to later, so a copy of one cannot wait.
-        if func is aten._to_copy.default and first.source.cast is None and _only_casts(first, kwargs):
-            meta = _meta_like(first.meta, kwargs["dtype"])
-            cast = _Cast(first.source.fetch, meta)
-            return Lazy(Source(first.source.path, first.source.unit, cast, cast), meta, first.device)
-    return _run(func, args, kwargs)
-
-
+_TO_COPY, _CLONE = aten._to_copy.default, aten.clone.default
 # These set a flag on the view that a wrapper cannot carry.
 _EAGER_VIEWS = (aten._conj.default, aten._neg_view.default)
 
 
-def _meta_like(meta: Tensor, dtype: torch.dtype) -> Tensor:
-    if meta.is_contiguous():
-        return torch.empty(meta.shape, dtype=dtype, device="meta")
-    return torch.empty_like(meta, dtype=dtype)
+def _values(source: Source, meta: Tensor, needed: set[Hashable]) -> Tensor:
+    """The view `meta` of the real memory, in one step however many views led to it."""
+    memory = source.fetch(needed)
+    offset = memory.storage_offset() + source.start + meta.storage_offset()
+    return memory.as_strided(meta.shape, meta.stride(), offset)
+
+
+def _cast(lazy: Lazy, dtype: torch.dtype) -> Lazy:
+    if lazy.meta.is_contiguous():
+        meta = torch.empty(lazy.shape, dtype=dtype, device="meta")
+    else:
+        meta = torch.empty_like(lazy.meta, dtype=dtype)
+    cast = _Cast(partial(_values, lazy.source, lazy.meta), meta)
+    return Lazy(Source(lazy.path, lazy.source.unit, cast, cast=cast), meta, lazy.device)
 
 
 def _only_casts(lazy: Lazy, kwargs: dict[str, Any]) -> bool:
@@ -140,38 +151,38 @@ def _only_casts(lazy: Lazy, kwargs: dict[str, Any]) -> bool:
 
 
 def _view(func: Operator, base: Lazy, args: Any, kwargs: dict[str, Any]) -> Any:
-    source = base.source
+    if base.is_inference() != torch.is_inference_mode_enabled():
+        with torch.inference_mode(
+            base.is_inference()
+        ):  # a view is an inference tensor exactly if its base is
+            return _view(func, base, args, kwargs)
+    source, original = base.source, base.meta
+    meta = func(original, *args, **kwargs)
+    if not isinstance(meta, Tensor):
+        return [Lazy(source, each, base.device) for each in meta]
+    if meta.dtype != original.dtype:  # its offsets and strides count other elements
 
-    def wrap(meta: Tensor, index: int | None) -> Lazy:
-        def fetch(needed: set[Hashable]) -> Tensor:
-            values = source.fetch(needed)
-            if func is aten.as_strided.default:  # its offset counts from the start of the storage
-                offset = values.storage_offset() - origin + meta.storage_offset()
-                return values.as_strided(meta.shape, meta.stride(), offset)
-            view = func(values, *args, **kwargs)
-            return view if index is None else view[index]
+        def fetch(needed: set[Hashable], source: Source = source) -> Tensor:
+            return func(_values(source, original, needed), *args, **kwargs)
 
-        return Lazy(Source(source.path, source.unit, fetch, source.cast), meta, base.device)
-
-    origin = base.storage_offset()
-    # A view is an inference tensor exactly if its base is.
-    inference = base.is_inference()
-    with nullcontext() if inference == torch.is_inference_mode_enabled() else torch.inference_mode(inference):
-        metas = func(base.meta, *args, **kwargs)
-        return wrap(metas, None) if isinstance(metas, Tensor) else [wrap(x, i) for i, x in enumerate(metas)]
+        source = Source(source.path, source.unit, fetch, -int(meta.storage_offset()), cast=source.cast)
+    return Lazy(source, meta, base.device)
 
 
-def _lazies(values: Any) -> Iterator[Lazy]:
+def _lazies(values: Iterable[Any]) -> list[Lazy]:
+    found = []
     for value in values:
         if isinstance(value, Lazy):
-            yield value
+            found.append(value)
         elif isinstance(value, list | tuple):
-            yield from _lazies(value)
+            found += _lazies(value)
+    return found
 
 
 def _run(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator on the gathered values of its lazy arguments."""
-    for index, name in written_arguments(func).items():
+    written = written_arguments(func)
+    for index, name in written.items():
         for lazy in _lazies([args[index] if index < len(args) else kwargs.get(name)]):
             lazy.check_writable()
             if torch.Tag.inplace_view in func.tags:
@@ -179,18 +190,22 @@ def _run(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
                     f"a cast of the sharded {lazy.path!r} cannot change its shape in place; use the form of "
                     f"{func.__name__.partition('.')[0]} without the underscore, or fz.materialize it first"
                 )
-    lazies = list(_lazies((*args, *kwargs.values())))
-    needed = {lazy.source.unit for lazy in lazies}
-    real = {id(lazy): lazy.source.fetch(needed) for lazy in lazies}
-    result = func(*_unwrap(args, real), **{name: _unwrap(value, real) for name, value in kwargs.items()})
-    return _own(result, lazies, real, bool(written_arguments(func)))
+    lazies, needed, real = _lazies((*args, *kwargs.values())), set(), {}
+    for lazy in lazies:
+        needed.add(lazy.source.unit)
+    for lazy in lazies:
+        real[id(lazy)] = _values(lazy.source, lazy.meta, needed)
+    if kwargs:
+        kwargs = dict(zip(kwargs, _unwrap(kwargs.values(), real), strict=True))
+    return _own(func(*_unwrap(args, real), **kwargs), lazies, real, bool(written))
 
 
 # These two are not closures: a recursive one is a cycle, and would keep the gathered values alive.
-def _unwrap(value: Any, real: dict[int, Tensor]) -> Any:
-    if isinstance(value, list | tuple):
-        return [_unwrap(each, real) for each in value]
-    return real.get(id(value), value)
+def _unwrap(values: Iterable[Any], real: dict[int, Tensor]) -> list[Any]:
+    unwrapped = []
+    for each in values:
+        unwrapped.append(_unwrap(each, real) if isinstance(each, list | tuple) else real.get(id(each), each))
+    return unwrapped
 
 
 def _own(value: Any, lazies: list[Lazy], real: dict[int, Tensor], writes: bool) -> Any:
@@ -224,29 +239,64 @@ def materialize(tree: Any) -> Any:
 
 @contextmanager
 def materialized(lazies: list[Lazy]) -> Iterator[list[Tensor]]:
-    """Like `materialize`, but autograd saves the lazy tensors in place of the copies, which frees them."""
-    copies = [lazy.clone() for lazy in lazies]
-    # An activation checkpoint has hooks of its own, and frees the copies anyway. torch.func allows none.
-    if not _torch.can_hook_saved_tensors():
-        yield copies
-        return
-    by_memory = {copy.data_ptr(): lazy for lazy, copy in zip(lazies, copies, strict=True) if copy.numel()}
-    with torch.autograd.graph.saved_tensors_hooks(partial(_pack, by_memory), _unpack):
-        yield copies
+    """Like `materialize`, but it lends the gathered memory itself, and so refuses writes.
+
+    Autograd saves the lazy tensors in the place of the real ones, so the memory is free until backward.
+    """
+    weights = [_real_twin(lazy) for lazy in lazies]
+    # An activation checkpoint has hooks of its own, and frees the weights anyway. torch.func allows none.
+    if _torch.can_hook_saved_tensors():
+        storages = [x.untyped_storage() for x in weights]  # while these live, nothing else has their ids
+        loans = {
+            id(storage): _Loan(lazy, int(weight.storage_offset()))
+            for storage, lazy, weight in zip(storages, lazies, weights, strict=True)
+        }
+        with torch.autograd.graph.saved_tensors_hooks(partial(_pack, loans), _unpack):
+            yield weights
+    else:
+        yield weights
+    for lazy, weight in zip(lazies, weights, strict=True):
+        if not weight.is_inference() and times_written(weight):
+            raise written_error(lazy.path)
 
 
-# Autograd calls these two from within a compiled block, and torch.compile would compile them for each tensor.
-@untraced
-def _pack(by_memory: dict[int, Lazy], tensor: Tensor) -> Callable[[], Tensor]:
+def _real_twin(lazy: Lazy) -> Tensor:
+    """Every kind of differentiation takes it for a clone."""
+    lazy.source.lending = True
+    try:
+        return lazy.clone()
+    finally:
+        lazy.source.lending = False
+
+
+def _borrow(lazy: Lazy) -> Tensor:
+    values = _values(lazy.source, lazy.meta, {lazy.source.unit})
+    return values.data if lazy.source.lend() else values.clone()  # `.data` has its own count of writes
+
+
+class _Loan(NamedTuple):
+    """A way back to some lent memory: any lazy tensor that lies in it, and the place where it does."""
+
+    lazy: Lazy
+    offset: int
+
+
+@never_compiled  # autograd calls it from within a compiled block
+def _pack(loans: dict[int, _Loan], tensor: Tensor) -> Callable[[], Tensor]:
     plain = type(tensor) is Tensor and tensor.layout == torch.strided
-    lazy = by_memory.get(tensor.untyped_storage().data_ptr()) if plain else None
-    if lazy is None or lazy.dtype != tensor.dtype:
-        kept = tensor.detach()
-        return lambda: kept
-    shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
-    return lambda: lazy.detach().clone().as_strided(shape, stride, offset)
+    loan = loans.get(id(tensor.untyped_storage())) if plain else None
+    if loan is None or loan.lazy.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().detach
+    return partial(
+        _borrow_again, loan.lazy, tensor.shape, tensor.stride(), tensor.storage_offset() - loan.offset
+    )
 
 
-@untraced
+def _borrow_again(lazy: Lazy, shape: torch.Size, stride: tuple[int, ...], shift: int) -> Tensor:
+    weight = _borrow(lazy)
+    return weight.as_strided(shape, stride, weight.storage_offset() + shift)
+
+
+@never_compiled
 def _unpack(packed: Callable[[], Tensor]) -> Tensor:
     return packed()

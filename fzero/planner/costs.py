@@ -20,7 +20,7 @@ _LOOKUPS = {"embedding", "index", "index_select", "gather", "nll_loss_forward"}
 
 
 class Costs:
-    """Charges work to its `clock`. An operation takes as long as its arithmetic or its bytes, whichever is more.
+    """Charges work to its `clock`. An operation is bound by its arithmetic or by its bytes.
 
     With `autocast`, which the meta device lacks, fp32 products count as 16-bit ones.
     """

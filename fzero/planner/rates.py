@@ -68,14 +68,20 @@ def read_rates(given: str | Mapping[str, str | float]) -> Rates:
     own = {"preset": given} if isinstance(given, str) else dict(given)
     preset = own.pop("preset", "h100")
     if not isinstance(preset, str) or preset.lower() not in PRESETS:
-        raise FzeroError(f"plan: there are no rates for {preset!r}; take one of {list(PRESETS)}, or give numbers")
+        raise FzeroError(
+            f"plan: there are no rates for {preset!r}; take one of {list(PRESETS)}, or give numbers"
+        )
     rates, names = PRESETS[preset.lower()], [field.name for field in fields(Rates)]
     for name, value in own.items():
         if name not in names:
             raise FzeroError(f"plan: {name!r} is not a rate; the rates are {', '.join(names)}")
         if name == "node_size":
             rates = replace(rates, node_size=check_count("plan", name, value))
-        else:
-            number = check_number("plan", f"the rate {name!r}", value, open_low=name != "latency")
+        elif name == "latency":
+            rates = replace(rates, latency=check_number("plan", "the latency, in seconds,", value, high=1))
+        else:  # the bound catches a rate that was given in GB/s or TFLOPS
+            number = check_number(
+                "plan", f"the rate {name!r}, in bytes or operations a second,", value, low=1e5
+            )
             rates = replace(rates, **{name: number})  # type: ignore[arg-type]
     return rates

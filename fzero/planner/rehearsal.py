@@ -84,7 +84,11 @@ def plan(
     if loss_fn is None and batch is not None:
         raise FzeroError("plan: a batch needs the loss_fn that takes it; pass both, or neither")
     if rates is not None and kind != "cuda":
-        raise FzeroError("plan: the clock follows the rules of GPUs and NCCL; use device='cuda', or drop rates")
+        raise FzeroError(
+            "plan: the clock follows the rules of GPUs and NCCL; use device='cuda', or drop rates"
+        )
+    if loss_fn is not None and sequence_length is not None:
+        raise FzeroError("plan: with a loss_fn, the batch has its own sequence_length; drop that argument")
     tokens = None if tokens is None else check_count("plan", "tokens", tokens)
     recipe, speeds = recipe_of(tx), None if rates is None else read_rates(rates)
     if isinstance(params, numbers.Real | str | os.PathLike):

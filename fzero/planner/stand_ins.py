@@ -73,7 +73,7 @@ class DryControl(ControlGroup):
 
 
 class _DryChannel:
-    """One communicator, and so one lane of the clock. A group records each collective just before its start."""
+    """One communicator, and so one lane of the clock. A group records a collective, then starts it."""
 
     def __init__(self, ranks: list[int], rank: int, purpose: str, notes: Notes) -> None:
         self._ranks, self._rank, self._notes = ranks, rank, notes

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fzero._torch import memory_users
 from fzero.storage.swap import aligned_empty
 
 _MAPPED = 1 << 20  # host tensors from this size on get pages of their own, which direct I/O needs
@@ -52,6 +53,11 @@ class Pool:
                 self.lent_bytes -= buffer.nbytes
                 if self.keeps and len(raw):
                     self._free.append(raw)
+
+    def disown_if_viewed(self, buffer: Tensor) -> None:
+        """Comes before `give`, for a buffer of which others may still hold views: it is then not reused."""
+        if self.owns(buffer) and memory_users(buffer) > len(self._lent[id(buffer)]):
+            self._lent[id(buffer)] = (buffer, buffer[:0])
 
     def clear(self) -> None:
         """Frees what is kept, and forgets what is on loan."""

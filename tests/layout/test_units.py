@@ -21,16 +21,16 @@ models = st.lists(st.tuples(shapes, st.sampled_from(POLICIES)), min_size=1, max_
 capacities = st.sampled_from([1, 100, 5000, 1 << 26])
 
 
-def packed(model, capacity, shard=0, shards=1, patterns=()):
+def packed(model, capacity, shard=0, shards=1, patterns=(), blocks=()):
     leaves = [
         Leaf(f"blocks.{i // 3}.w{i}", shape, torch.float32, "trained") for i, (shape, _) in enumerate(model)
     ]
     policies = {leaf.path: policy for leaf, (_, policy) in zip(leaves, model, strict=True)}
-    names = named_units(patterns, leaves)
+    names, blocks = named_units(patterns, leaves), named_units(blocks, leaves)
     return (
         leaves,
         policies,
-        pack(leaves, policies, names, lambda policy: capacity, lambda axis: (shard, shards)),
+        pack(leaves, policies, names, lambda policy: capacity, lambda axis: (shard, shards), blocks),
     )
 
 
@@ -74,3 +74,12 @@ def test_named_leaves_of_one_policy_share_a_unit_of_any_size(model, capacity):
     leaves, policies, units = packed(model, capacity, patterns=["blocks.*"])
     assert len(units) == len({(leaf.path.split(".")[1], policies[leaf.path]) for leaf in leaves})
     assert all(len({s.leaf.path.split(".")[1] for s in unit.segments}) == 1 for unit in units)
+
+
+@given(models, capacities)
+def test_a_block_is_never_cut_and_shares_a_unit_only_within_the_capacity(model, capacity):
+    units = packed(model, capacity, blocks=["blocks.*"])[2]
+    held = [{(s.leaf.path.split(".")[1], unit.policy) for s in unit.segments} for unit in units]
+    assert sum(map(len, held)) == len(set().union(*held))
+    for unit, blocks in zip(units, held, strict=True):
+        assert len(blocks) == 1 or sum(s.leaf.numel for s in unit.segments) <= capacity

@@ -3,6 +3,7 @@
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
 import fzero as fz
 from fzero.layout.tree import describe
@@ -66,3 +67,26 @@ def test_a_disks_cache_stays_within_its_bytes(sizes, world, cache_bytes):
     cached = sum(slab.nbytes for slab in plan.slabs.values() if plan.tier(slab) == "host")
     on_disk = [slab.nbytes for slab in plan.slabs.values() if plan.tier(slab) == "disk"]
     assert cached <= cache_bytes and all(cached + nbytes > cache_bytes for nbytes in on_disk)
+
+
+def leaves_by_unit(spec, materialize="?", nested=False, **options):
+    """Eight blocks of three matrices, each of which would fill a unit."""
+    with torch.device("meta"):
+        blocks = [nn.Sequential(*(nn.Linear(256, 256, bias=False) for _ in range(3))) for _ in range(8)]
+    params = fz.from_module(nn.Sequential(*blocks), materialize=materialize)[0]
+    if nested:
+        params = {"a": params, "b": {name: x.clone() for name, x in params.items()}}
+    tx = fz.chain(fz.adam(0.1), fz.shard_optimizer(spec, **options))
+    return [len(unit.segments) for unit in Plan(recipe_of(tx), describe(params)[0], 0, 2, "cuda").units]
+
+
+def test_blocks_that_need_all_their_weights_at_once_get_a_unit_each():
+    assert leaves_by_unit(fz.zero(2)) == leaves_by_unit(fz.zero(3)) == [3] * 8
+    assert leaves_by_unit(fz.zero(3), materialize=["?", "0.1"]) == [3] * 8
+    assert leaves_by_unit(fz.zero(3), materialize="0", nested=True) == [3, *[1] * 21] * 2
+
+
+def test_blocks_are_cut_for_a_given_size_or_a_disk_and_so_is_a_whole_model():
+    assert leaves_by_unit(fz.zero(3), bucket_size=1 << 16) == [1] * 24
+    assert leaves_by_unit(fz.zero(3, offload_optimizer=fz.Disk("."))) == [1] * 24
+    assert leaves_by_unit(fz.zero(3), materialize="") == leaves_by_unit(fz.zero(3), ()) == [1] * 24

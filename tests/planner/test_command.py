@@ -55,6 +55,12 @@ def test_a_hugging_face_config_gives_its_model_with_tied_weights_once(capsys, tm
         ("0 --world-size 2", "at least 1"),
         ("1k --world-size 0", "world_size"),
         ("1k --world-size 2 --device-memory 80", "with its unit"),
+        ("1k --world-size 2 --rates h100", "--rates needs --tokens"),
+        ("1k --world-size 2 --tokens 8 --trace x", "--trace needs --rates"),
+        ("1k --world-size 2 --tokens 8 --rates link=9GB", "plain numbers"),
+        ("1k --world-size 2 --tokens 8 --rates link=0", "the rate 'link'"),
+        ("1k --world-size 2 --tokens 8 --rates a100 h100", "one preset"),
+        ("1k --world-size 6 --shard-size 4", "must divide"),
     ],
 )
 def test_bad_arguments_end_with_one_line(capsys, arguments, message):
@@ -75,3 +81,28 @@ def test_a_config_chooses_only_a_model_and_its_text_stays_text(capsys, tmp_path,
     file.write_text(json.dumps({"model_type": "a\x1b[2J"}))
     assert main(["plan", str(file), "--world-size", "2"]) == 1
     assert capsys.readouterr().err.strip().isprintable()
+
+
+def test_rates_add_a_simulated_step_and_a_trace(capsys, tmp_path):
+    job = "10M --world-size 16 --shard-size 8 --stage 3 --tokens 1024 --rates a100"
+    out = run(capsys, *job.split(), "--trace", tmp_path / "trace.json")
+    (usual,), (slow,) = (
+        json.loads(run(capsys, *job.split(), *more, "--json")) for more in ([], ["network=1e6"])
+    )
+    assert "Simulated" in out and f"{usual['timing']['tokens_per_second']:,.0f}" in out
+    assert usual["timing"]["tokens_per_second"] == pytest.approx(16 * 1024 / usual["timing"]["step_seconds"])
+    # Only the sum of one rank's shard crosses between the two nodes.
+    assert slow["timing"]["stall_seconds"] == pytest.approx(4 * 10e6 / 8 / 1e6, rel=0.01)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert events[0]["args"] == {"name": "zero(3)"} and "all_gather" in {each["name"] for each in events}
+
+
+def test_a_config_runs_its_own_model_on_the_tokens(capsys, tmp_path):
+    pytest.importorskip("transformers")
+    sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 2, "vocab_size": 1024}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    job = "--world-size 8 --stage 3 --tokens 8192 --rates matmul=1e14 attention=1e14 --json"
+    compute = json.loads(run(capsys, tmp_path, *job.split()))[0]["timing"]["compute"]
+    matrices = 2 * (4 * 2048 * 2048 + 3 * 2048 * 4096) + 2048 * 1024
+    assert compute["matmul"] == pytest.approx(6 * 8192 * matrices / 1e14, rel=0.01)
+    assert compute["attention"] == pytest.approx(2 * 7 * 8192 * 4096 * 2048 / 1e14)
