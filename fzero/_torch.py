@@ -4,7 +4,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -155,9 +155,14 @@ def fused_meta_attention() -> Iterator[None]:
         return mixed if widths[0] == widths[1] else mixed[..., :1].repeat_interleave(widths[1], -1)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for key in ("AutogradMeta", "Meta"):
-            library.impl("scaled_dot_product_attention", attend, key)
+        library.impl("scaled_dot_product_attention", attend, "AutogradMeta")
         yield
+
+
+def without_code_generation() -> AbstractContextManager[object]:
+    """In this block compiled code is traced as ever, but then runs as plain operators."""
+    compiles = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance(force_backend="aot_eager") if compiles else nullcontext()
 
 
 def is_compiled_function(value: object) -> bool:

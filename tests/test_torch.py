@@ -156,8 +156,9 @@ def test_never_compiled_hides_a_hook_and_all_that_it_calls():
         return 2 * x
 
     seen, hook = [], _torch.never_compiled(lambda x: double(x))
-    torch.compile(torch.compiler.disable(lambda x: hook(x), recursive=False), backend="eager")(torch.ones(1))
-    assert seen == [False]
+    for function in (hook, double):
+        torch.compile(function, backend="eager")(torch.ones(1))
+    assert seen == [False, True]
 
 
 def test_gradient_hooks_are_the_tables_that_later_hooks_enter():

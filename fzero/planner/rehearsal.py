@@ -2,17 +2,16 @@
 
 import numbers
 import os
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
 
-from fzero._torch import fused_meta_attention
+from fzero._torch import fused_meta_attention, without_code_generation
 from fzero.api.evaluate import evaluate
 from fzero.api.step import make_step
 from fzero.errors import FzeroError, check_count
@@ -112,10 +111,9 @@ def plan(
 @contextmanager
 def _dry(notes: Notes) -> Iterator[None]:
     """Stands in for what meta tensors lack: fused kernels, and a compiler's generated code."""
-    token, compiles = stand_in.set(DryKernels(notes)), "torch._dynamo" in sys.modules
+    token = stand_in.set(DryKernels(notes))
     try:
-        stance = torch.compiler.set_stance(force_backend="aot_eager") if compiles else nullcontext()
-        with fused_meta_attention(), stance:
+        with without_code_generation(), fused_meta_attention():
             yield
     except NotImplementedError as error:
         reason = str(error).partition("\n")[0]

@@ -8,7 +8,7 @@ import fzero as fz
 from fzero.state.train_state import store_of
 from tests.support import TIGHT, chain, check_module, noise, peak_allocated
 
-WIDTH = 32
+WIDTH = 64
 
 
 class Pair(nn.Module):
@@ -16,7 +16,7 @@ class Pair(nn.Module):
 
     def __init__(self, seed):
         super().__init__()
-        self.a, self.b = (nn.Parameter(noise(seed, i, WIDTH, WIDTH) / 4) for i in range(2))
+        self.a, self.b = (nn.Parameter(noise(seed, i, WIDTH, WIDTH) / 8) for i in range(2))
 
     def forward(self, x):
         return (x @ self.a.T + x[:, 1:] @ self.b[1:]).tanh()

@@ -94,7 +94,7 @@ def test_offload_pays_for_the_bus_in_both_directions():
 def test_attention_costs_half_its_square_if_it_is_causal_and_holds_no_scores():
     def forecast(causal):
         def loss_fn(params, x):
-            heads = (x * params["w"]).view(1, 1, ROWS, 64)
+            heads = (x * params["w"]).bfloat16().view(1, 1, ROWS, 64)
             return nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=causal).sum()
 
         job = {"loss_fn": loss_fn, "batch": torch.empty(ROWS, 64, device="meta")}

@@ -12,4 +12,5 @@ def test_stalls_are_under_three_hundredths_of_the_compute(name):
     # Six operations for each token and weight, but for the table, which is only looked up.
     assert timing.compute["matmul"] == pytest.approx(6 * 8192 * 7.5e9 / 650e12, rel=0.01)
     assert 0 < timing.stall_seconds < 0.03 * timing.compute_seconds
-    assert timing.compute.get("copies", 0) < 0.01 * timing.compute_seconds
+    # One clone of each weight would take 12 ms.
+    assert sum(span.seconds for span in timing.spans if span.name == "clone") < 0.004
