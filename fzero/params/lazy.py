@@ -288,7 +288,7 @@ def _pack(loans: dict[int, _Loan], tensor: Tensor) -> Callable[[], Tensor]:
     if loan is None or loan.lazy.dtype != tensor.dtype or tensor.is_conj() or tensor.is_neg():
         return tensor.detach().detach
     return partial(
-        _borrow_again, loan.lazy, tensor.shape, tensor.stride(), tensor.storage_offset() - loan.offset
+        _borrow_again, loan.lazy, tensor.shape, tensor.stride(), int(tensor.storage_offset()) - loan.offset
     )
 
 

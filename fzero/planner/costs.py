@@ -71,9 +71,9 @@ class Costs:
     ) -> tuple[str, float]:
         """The operation's kind, and how many multiplications and additions it makes."""
         if func is FUSED_ATTENTION:
-            return "attention", _attention_flops(*args[:3], causal=any(args[4:5]))
+            return "attention", _attention_flops(args[:3], causal=any(args[4:5]))
         if func is FUSED_ATTENTION_BACKWARD:  # five products, where the forward has two
-            return "attention", 2.5 * _attention_flops(*args[1:4], causal=args[7])
+            return "attention", 2.5 * _attention_flops(args[1:4], causal=args[7])
         if name == "_grouped_mm":  # of experts: each row meets one of them
             return "matmul", 2 * args[0].numel() * args[1].shape[-1]
         if formula := self._flop_formulas.get(func.overloadpacket):
@@ -81,7 +81,8 @@ class Costs:
         return "copies" if name in _COPIES else "other", 0
 
 
-def _attention_flops(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> float:
+def _attention_flops(operands: Sequence[Tensor], causal: bool) -> float:
+    query, key, value = operands
     pairs = math.prod(query.shape[:-1]) * key.shape[-2] * (0.5 if causal else 1)
     return 2 * pairs * (query.shape[-1] + value.shape[-1])
 

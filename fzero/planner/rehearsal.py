@@ -100,11 +100,11 @@ def plan(
             "give tokens with a count or a config"
         )
     lowered = Plan(recipe, describe(params)[0], rank, world_size, kind)
-    costs = speeds and Costs(speeds, lowered.precision.autocast)
-    notes = Notes(Meter(costs and costs.operation), costs)
+    costs = Costs(speeds, lowered.precision.autocast) if speeds else None
+    notes = Notes(Meter(costs.operation if costs else None), costs)
     with _dry(notes):
         _rehearse(lowered, DryControl(rank, world_size, kind, notes), notes, loss_fn, batch)
-    timing = costs and _timing(costs.clock, tokens and tokens * world_size)
+    timing = _timing(costs.clock, tokens and tokens * world_size) if costs else None
     return replace(_forecast(lowered, world_size, notes), timing=timing)
 
 
