@@ -93,6 +93,9 @@ class _DryChannel:
         if work and (costs := self._notes.costs):
             costs.clock.wait(work)
 
+    def detach(self, work: Transfer | None) -> Wait:
+        return lambda: self.wait(work)
+
 
 class _Wire:
     """A process group on which every operation is over at once. It is its own handle to wait on."""

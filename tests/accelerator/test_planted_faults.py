@@ -35,12 +35,12 @@ def a_copy_does_not_wait_for_the_last_use_of_its_target():
 
 
 def a_buffer_is_freed_while_a_copy_still_reads_it():
-    """The host waits for the copy, but nothing holds on to the copy's source."""
+    """The stream waits for the copy, but nothing holds on to the copy's source."""
     write = slab.RamSlab.write
 
     def write_a_temporary(self, part, src):
         write(self, part, src.clone())
-        return self._last[0].synchronize if self._last else slab.no_wait
+        return self._last[0].wait if self._last else slab.no_wait
 
     with mock.patch.object(slab.RamSlab, "write", write_a_temporary), wrong_numbers():
         check_offload("2 host", "adamw", ".")
@@ -68,6 +68,17 @@ def weights_are_used_without_a_wait_for_their_gather():
 
     with mock.patch.object(Group, "all_gather", forget_one_wait), wrong_numbers():
         check_parity("3")
+
+
+def new_weights_are_used_before_they_have_arrived():
+    all_gather_late = Group.all_gather_late
+
+    def forget_the_wait(group, whole):
+        all_gather_late(group, whole)
+        return slab.no_wait
+
+    with mock.patch.object(Group, "all_gather_late", forget_the_wait), wrong_numbers():
+        check_parity("2")
 
 
 def a_batch_is_uploaded_without_a_snapshot():
@@ -109,6 +120,7 @@ def fresh_memory_is_taken_for_zeros():
         (1, fresh_memory_is_taken_for_zeros),
         (2, a_buffer_is_reused_while_a_collective_still_reads_it),
         (2, weights_are_used_without_a_wait_for_their_gather),
+        (2, new_weights_are_used_before_they_have_arrived),
     ],
 )
 def test_the_simulator_catches_it(sim, world, fault):
