@@ -5,7 +5,7 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -45,6 +45,12 @@ IDLE_TABLES = frozenset(
     [name for name in vars(nn.Module()) if re.search("state_dict|hooks_|is_full|non_persistent", name)]
     + ["_flat_weights", "_flat_weight_refs"]
 )
+
+
+def memory_users(tensor: Tensor) -> int:
+    """How many tensors share this one's memory, itself among them."""
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - 1  # that object counts too
 
 
 def without_wrappers(path: str) -> str:
@@ -97,16 +103,26 @@ def add_input_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 def untraced(function: F) -> F:
     """Hides a function from torch.compile, without the seconds that importing the compiler takes."""
-    hidden, frames = torch._disable_dynamo(function), _C._dynamo.eval_frame
+    hidden = torch._disable_dynamo(function)
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     # All these wrappers share one code object, which would be compiled for each, up to the recompile limit.
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
-    return cast(F, call)
+    return cast(F, _skip_frames(call, callees="DEFAULT"))
+
+
+def never_compiled(function: F) -> F:
+    """Like `untraced`, at no cost for each call, for a function that only torch's C++ calls."""
+    return _skip_frames(function, callees="SKIP")
+
+
+def _skip_frames(function: F, callees: str) -> F:
+    frames = _C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, getattr(frames._FrameAction, callees))
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
 
 
 @contextmanager
@@ -159,6 +175,32 @@ def can_hook_saved_tensors() -> bool:
     """False under torch.func, which allows no such hooks, and where others are already in place."""
     hooks = _C._autograd
     return hooks._saved_tensors_hooks_is_enabled() and not hooks._top_saved_tensors_default_hooks(False)
+
+
+FUSED_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+FUSED_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+@contextmanager
+def fused_meta_attention() -> Iterator[None]:
+    """Makes attention on meta tensors one operator, as on a real device, and not a matrix of all scores."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, *options: Any, **named: Any) -> Tensor:
+        causal = any(options[2:3])  # after the mask and the dropout
+        widths = (query.shape[-1], value.shape[-1])
+        parts = [x if x.ndim == 4 else x.reshape(1, -1, *x.shape[-2:]) for x in (query, key, value)]
+        mixed = FUSED_ATTENTION(*parts, 0.0, causal)[0].view(query.shape)
+        return mixed if widths[0] == widths[1] else mixed[..., :1].repeat_interleave(widths[1], -1)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("scaled_dot_product_attention", attend, "AutogradMeta")
+        yield
+
+
+def without_code_generation() -> AbstractContextManager[object]:
+    """In this block compiled code is traced as ever, but then runs as plain operators."""
+    compiles = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance(force_backend="aot_eager") if compiles else nullcontext()
 
 
 def is_compiled_function(value: object) -> bool:
