@@ -1,10 +1,12 @@
 """Every use of torch's private API. When a new torch changes one, tests/test_torch.py names it."""
 
+import os
 import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Container
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache, partial, wraps
 from operator import attrgetter
 from typing import Any, TypeVar, cast
@@ -156,6 +158,15 @@ def collectives_started(skip: Container[dist.ProcessGroup]) -> dict[dist.Process
             with suppress(RuntimeError):
                 counts[group] = sum(b._get_sequence_number_for_group() for b in _backends(group))
     return counts
+
+
+def lazy_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    """A gloo backend that connects two ranks when they first send to each other. It is in no group."""
+    gloo: Any = dist.ProcessGroupGloo
+    options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    create = partial(gloo.create_device, interface=interface) if interface else gloo.create_default_device
+    options._devices, options._timeout, options._threads = [create(lazy_init=True)], timeout, 1
+    return gloo(store, rank, size, options)
 
 
 def abort_group(group: dist.ProcessGroup) -> None:

@@ -1,6 +1,7 @@
 """One test for each private part of torch that fzero uses, so a failure names what a new torch changed."""
 
 import re
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -167,6 +168,19 @@ def check_process_groups():
     assert dist.group.WORLD not in before
     _torch.abort_group(group)
     assert callable(dist.distributed_c10d._abort_process_group)
+
+
+def check_lazy_gloo():
+    store = dist.PrefixStore("lazy", dist.group.WORLD.get_group_store())
+    rank, value = fz.rank(), torch.tensor([fz.rank()])
+    backend = _torch.lazy_gloo(store, rank, 1000, timedelta(seconds=10))  # of which two exist
+    (backend.send if rank else backend.recv)([value], 1 - rank, 0).wait()
+    dist.barrier()
+    return value.item()
+
+
+def test_a_lazy_gloo_backend_connects_only_the_ranks_that_talk(ranks):
+    assert ranks(2, check_lazy_gloo) == [1, 1]
 
 
 def test_process_groups_count_their_collectives_and_can_be_aborted(ranks):

@@ -7,7 +7,7 @@ new connections, in a new epoch.
 
 import json
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -18,6 +18,7 @@ import torch.distributed as dist
 
 from fzero.comm import job
 from fzero.comm.board import board, briefly, posts
+from fzero.comm.links import Echo, Links
 from fzero.comm.roll_call import Status, name_missing, read_statuses
 from fzero.errors import ErrorReport, FzeroError
 
@@ -47,12 +48,15 @@ class _Transfer(NamedTuple):
 
 def hang_up(group: dist.ProcessGroup) -> None:
     """Makes all that any rank awaits of this rank in the group fail at once."""
-    if "gloo" not in dist.get_backend_config(group):
-        return
+    if "gloo" in dist.get_backend_config(group):
+        _close_connections(group, set(range(group.size())) - {group.rank()})
+
+
+def _close_connections(gloo: Any, peers: Iterable[int]) -> None:
     # gloo cannot abort, but it closes all connections of a group when a receive times out.
-    for peer in set(range(group.size())) - {group.rank()}:
+    for peer in peers:
         with suppress(RuntimeError):
-            group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            gloo.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 class Channel:
@@ -69,6 +73,7 @@ class Channel:
         self.waiting_since: float | None = None
         self.gloo_groups: dict[Hashable, dist.ProcessGroup] = {}
         self.device_groups: dict[Hashable, dist.ProcessGroup] = {}  # these outlive an epoch
+        self._links: Links | None = None  # this epoch's
         self._last = ""  # the error that ended the epoch before
         self._made = 0  # groups made in this epoch
         self._unfinished: dict[int, _Transfer] = {}
@@ -97,24 +102,27 @@ class Channel:
         self.begin(self.call)
         return True
 
-    def group(
-        self,
-        rows: list[list[int]],
-        device_type: str,
-        purpose: str,
-        *,
-        timeout: float | None = None,
-        assemble: Callable[[], object] | None = None,
-    ) -> dist.ProcessGroup:
-        """The group of the row that holds this rank. All ranks ask together; the answer is kept.
+    def links(self, timeout: float | None = None, assemble: Callable[[], object] | None = None) -> Links:
+        """The connections for votes. All ranks ask together; the answer is kept.
 
-        Making a group cannot be broken off, so ranks first assemble: on the board, or by `assemble()`.
+        Connecting cannot be broken off, so ranks first assemble: on the board, or by `assemble()`.
         """
+        if self._links is None:
+            if self._fake:
+                self._links = Echo(self.rank, self.size)
+            else:
+                (assemble or partial(self.run, self._assemble, timeout))()
+                store = dist.PrefixStore(f"{self.epoch}/links", self.store)
+                self._links = self.run(Links, store, self.rank, self.size, job.timeout())
+        return self._links
+
+    def group(self, rows: list[list[int]], device_type: str, purpose: str) -> dist.ProcessGroup:
+        """Like `links`, for the process group of the row that holds this rank."""
         backend = "fake" if self._fake else job.device_backend(device_type)
         groups = self.gloo_groups if backend == "gloo" else self.device_groups
         key = (device_type, purpose, *map(tuple, rows))
         if key not in groups:
-            (assemble or partial(self.run, self._assemble, timeout))()
+            self.run(self._assemble, None)
             for row in rows:
                 group = self.run(lambda row=row: dist.new_group(row, timeout=job.timeout(), backend=backend))
                 if self.rank in row:
@@ -175,6 +183,8 @@ class Channel:
             fault = _decode(first)
             self.cause = error if first == text and not report else fault.error()
             self.fault, self.waiting_since = fault, None
+        if links := self._links:
+            _close_connections(links.backend, links.peers)
         for group in list(self.gloo_groups.values()):
             hang_up(group)
 
@@ -231,6 +241,7 @@ class Channel:
         if not self.fault or self.fault.fatal:
             return
         self._last = f"rank {self.fault.report.rank} raised {self.fault.report.text}"
+        self._links = None
         while self.gloo_groups:
             dist.destroy_process_group(self.gloo_groups.popitem()[1])
         self._unfinished = {key: each for key, each in self._unfinished.items() if each.outlives_epoch}

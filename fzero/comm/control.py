@@ -1,11 +1,12 @@
 """Agreement among ranks. Votes run on the host, so they never wait for a device."""
 
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
-import torch
+import numpy as np
 import torch.distributed as dist
 
 from fzero._torch import abort_group
@@ -15,7 +16,6 @@ from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_ch
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group, traffic
 from fzero.errors import ErrorReport, FzeroError
-from fzero.storage.device import HOST
 
 T = TypeVar("T")
 _BALLOT = 12  # numbers in a vote. All votes have one size, so that any two can meet
@@ -42,7 +42,6 @@ class ControlGroup:
         self.alone, self._name = alone or not job.join(), channel
         self.connected = not self.alone  # whether the other ranks are real
         self.rank, self.size = (0, 1) if alone else (job.rank(), job.world_size())
-        self._hosts: dict[int, dist.ProcessGroup] = {}  # this epoch's
 
     @cached_property
     def channel(self) -> Channel:
@@ -57,7 +56,7 @@ class ControlGroup:
         """Makes the connections for votes now, during a call on `beside`, for a thread to use later."""
         if self.connected:
             self.channel.recover()
-            self.channel.group([list(range(self.size))], "cpu", "votes", assemble=beside.vote)
+            self.channel.links(assemble=beside.vote)
 
     def group(self, rows: list[list[int]], device_type: str) -> Group:
         """Splits the ranks into `rows`, for collectives on tensors, and gives the row of this one."""
@@ -90,7 +89,7 @@ class ControlGroup:
             watchdog_of(self.channel).deferred = None
             self.abort_unmatched()
             raise on_all_ranks(next(report for report in reports if report).rebuild()) from error
-        return dict(zip(values, rest, strict=False))
+        return dict(zip(values, rest, strict=True))
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -138,40 +137,23 @@ class ControlGroup:
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's `numbers`, by rank. This and the next three may run only after a vote."""
-        table = torch.zeros(self.size, len(numbers), dtype=torch.int64, device=HOST)
-        table[self.rank] = torch.tensor(numbers, device=HOST)
         traffic.votes += 1
-        self.channel.run(dist.all_reduce, table, dist.ReduceOp.SUM, self._host())
-        return table.tolist()
+        return self.channel.run(self.channel.links().all_gather, np.array(numbers, np.int64)).tolist()
 
     def exchange(self, value: T) -> list[T]:
         """Every rank's `value`, by rank."""
-        values = [value] * self.size
-        if not self.alone:
-            traffic.votes += 1
-            self.channel.run(dist.all_gather_object, values, value, self._host())
-        return values
+        if self.alone:
+            return [value]
+        traffic.votes += 1
+        return self.channel.run(self.channel.links().exchange, value)
 
     def collect(self, value: T) -> list[T]:
         """Like `exchange`, for values that are large: the other ranks get an empty list."""
-        values = [value] * self.size if self.rank == 0 else []
-        if not self.alone:
-            self.channel.run(dist.gather_object, value, values or None, 0, self._host())
-        return values
+        return [value] if self.alone else self.channel.run(self.channel.links().collect, value)
 
     def first(self, value: T) -> T:
         """Rank 0's `value`."""
-        box = [value]
-        if not self.alone:
-            self.channel.run(dist.broadcast_object_list, box, 0, self._host(), HOST)
-        return box[0]
-
-    def _host(self, timeout: float | None = None) -> dist.ProcessGroup:
-        if (epoch := self.channel.epoch) not in self._hosts:
-            self._hosts = {
-                epoch: self.channel.group([list(range(self.size))], "cpu", "votes", timeout=timeout)
-            }
-        return self._hosts[epoch]
+        return value if self.alone else self.channel.run(self.channel.links().first, value)
 
     def _open(
         self, call: Call, ballot: list[int], timeout: float | None, own: Exception | None
@@ -197,18 +179,31 @@ class ControlGroup:
 
     def _tally(self, ballot: list[int], timeout: float | None = None) -> list[Extremes]:
         assert len(ballot) <= _BALLOT
-        # The maximum of the negated values gives the minimum, in the same all-reduce.
+        # The maximum of the negated values gives the minimum, in the same hops.
         pairs = [[-value, value] for value in ballot] + [[0, 0]] * (_BALLOT - len(ballot))
-        tally, channel = torch.tensor(pairs, dtype=torch.int64, device=HOST), self.channel
+        count = partial(self.channel.links(timeout).maximum, np.array(pairs, np.int64))
         traffic.votes += 1
+        tally = self.channel.run(count if timeout is None else partial(self._within, timeout, count))
+        return [Extremes(-negated, high) for negated, high in tally[: len(ballot)].tolist()]
 
-        def count(host: dist.ProcessGroup) -> None:
-            work = dist.all_reduce(tally, dist.ReduceOp.MAX, host, async_op=True)
-            if timeout is not None:
-                channel.status().post(channel.store, self.rank)
-                while not work.is_completed():
-                    channel.pause(timeout)
-            work.wait()
+    def _within(self, timeout: float, action: Callable[[], T]) -> T:
+        """Waits for `action` in another thread, which ends when this rank hangs up.
 
-        channel.run(count, self._host(timeout))
-        return [Extremes(-negated, high) for negated, high in tally.tolist()]
+        gloo's own timeout would close the connections before the reason was on the board.
+        """
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                results.append(action())
+            except Exception as error:
+                errors.append(error)
+
+        self.channel.status().post(self.channel.store, self.rank)
+        threading.Thread(target=attempt, name="fzero-vote", daemon=False).start()
+        while not (results or errors):
+            self.channel.pause(timeout)
+        if errors:
+            raise errors.pop()  # a frame that held its own error would make a cycle
+        return results[0]

@@ -1,6 +1,7 @@
 """Joins the job that a launcher started, and reads its settings."""
 
 import os
+import sys
 import time
 import uuid
 import warnings
@@ -92,9 +93,23 @@ def join() -> bool:
     elif world_size() > 1 or native_forced():
         store, me, size = next(dist.rendezvous("env://", timeout=timeout()))
         store = dist.PrefixStore(_name_this_attempt(dist.PrefixStore("fzero", store), me, size), store)
+        _allow_connections(size)
         dist.init_process_group(default_backend(), store=store, rank=me, world_size=size, timeout=timeout())
         started_by_fzero = True
     return joined()
+
+
+def _allow_connections(ranks: int) -> None:
+    """torch's default group connects to every rank, and many systems start a process with 1,024 files."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft != resource.RLIM_INFINITY and soft < 4 * ranks:
+        wanted = soft + 4 * ranks
+        allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
 
 
 @cache  # once a process

@@ -1,4 +1,7 @@
-"""The choice of a GPU, against a machine that has one."""
+"""What a rank takes from its machine: a GPU, of which it has one, and open files."""
+
+import resource
+from unittest import mock
 
 import pytest
 import torch
@@ -32,3 +35,16 @@ def test_ranks_share_a_gpu_over_gloo(second_rank):
     second_rank.setenv("FZERO_BACKEND", "gloo")
     assert job.choose_device(None) == torch.device("cuda", 0)
     assert job.default_backend() == "cpu:gloo,cuda:gloo"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "hard", "soft"), [(8, 1 << 19, 1024), (1024, 1 << 19, 5120), (1024, 4096, 4096)]
+)
+def test_a_large_job_gets_enough_open_files_for_torchs_default_group(ranks, hard, soft):
+    limits = [(1024, hard)]
+    with (
+        mock.patch.object(resource, "getrlimit", lambda kind: limits[-1]),
+        mock.patch.object(resource, "setrlimit", lambda kind, new: limits.append(new)),
+    ):
+        job._allow_connections(ranks)
+    assert limits[-1] == (soft, hard)
