@@ -5,7 +5,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Container
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial, wraps
 from operator import attrgetter
@@ -91,6 +91,16 @@ def untraced(function: F) -> F:
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
     frames.set_code_exec_strategy(cast(Any, call).__code__, skip)
     return cast(F, call)
+
+
+_UNPROFILED = nullcontext()
+
+
+def profiled(name: str) -> AbstractContextManager[object]:
+    """Names a block in torch's profiler. Unlike `record_function`, it is free while that is off."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"fzero::{name}")
+    return _UNPROFILED
 
 
 def torch_node(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None:

@@ -170,6 +170,13 @@ def check_process_groups():
     assert callable(dist.distributed_c10d._abort_process_group)
 
 
+def test_a_block_is_named_only_while_the_profiler_runs():
+    assert _torch.profiled("a") is _torch.profiled("b")
+    with torch.profiler.profile() as profile, _torch.profiled("a"):
+        pass
+    assert "fzero::a" in [event.name for event in profile.events()]
+
+
 def check_lazy_gloo():
     store = dist.PrefixStore("lazy", dist.group.WORLD.get_group_store())
     rank, value = fz.rank(), torch.tensor([fz.rank()])

@@ -15,7 +15,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args
 
 import torch.distributed as dist
 
-from fzero._torch import abort_all_groups
+from fzero._torch import abort_all_groups, profiled
 from fzero.comm import job
 from fzero.comm.board import board, briefly, publish, unanimous
 from fzero.comm.channel import Channel
@@ -29,6 +29,7 @@ E = TypeVar("E", bound=BaseException)
 # Every vote says which call it belongs to, so ranks in different calls get an error rather than a hang.
 Name = Literal[
     "init",
+    "resume",
     "rechain",
     "step",
     "value_and_grad",
@@ -201,9 +202,10 @@ def collective(
             call = Call(name, _current.get())
             try:
                 _current.set(call)
-                result = function(*args, **kwargs)
-                if call.close and closes:
-                    call.close()
+                with profiled(name):
+                    result = function(*args, **kwargs)
+                    if call.close and closes:
+                        call.close()
                 if call.channel:
                     call.channel.settle()
                 call.end()  # inside the `try`, so that a Ctrl-C in it cannot leave the call running

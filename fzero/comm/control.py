@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 import torch.distributed as dist
 
-from fzero._torch import abort_group
+from fzero._torch import abort_group, profiled
 from fzero.comm import job, transports
 from fzero.comm.board import briefly
 from fzero.comm.calls import NAMES, Call, is_on_all_ranks, on_all_ranks, open_channel, watchdog_of
@@ -183,7 +183,8 @@ class ControlGroup:
         pairs = [[-value, value] for value in ballot] + [[0, 0]] * (_BALLOT - len(ballot))
         count = partial(self.channel.links(timeout).maximum, np.array(pairs, np.int64))
         traffic.votes += 1
-        tally = self.channel.run(count if timeout is None else partial(self._within, timeout, count))
+        with profiled("vote"):
+            tally = self.channel.run(count if timeout is None else partial(self._within, timeout, count))
         return [Extremes(-negated, high) for negated, high in tally[: len(ballot)].tolist()]
 
     def _within(self, timeout: float, action: Callable[[], T]) -> T:

@@ -18,6 +18,7 @@ from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras.breakdown import Gauge, Timer
 from fzero.extras.logs import PREFIX, Csv, TensorBoard, writable
+from fzero.extras.throughput import Throughput, Tokens
 from fzero.grads import phases
 from fzero.layout.nodes import dotted, flatten
 from fzero.layout.tree import Leaf
@@ -29,6 +30,7 @@ from fzero.update.commit import Metrics
 _MOST_STEPS, _MOST_SECONDS = 100, 30.0
 # After an exception, the device gets this many seconds to finish its work.
 _PATIENCE = 2.0
+_RATES = {"samples_per_second": "samples/s {:.1f}", "tokens_per_second": "tokens/s {:.0f}", "mfu": "MFU {:.1%}"}
 
 
 class Monitor:
@@ -38,6 +40,10 @@ class Monitor:
     time and memory by phase. `dump_state` prints the set-up once, with `config` if given. `tensorboard` and
     `csv` are directories that get every step; a resumed run continues them from its checkpoint. With
     `batch_size` (global), logs count samples rather than steps, and prints give samples a second.
+
+    `tokens_per_step` (global, or a function of a step's metrics) adds tokens a second, and `peak_flops` (of one
+    device) adds MFU. `flops_per_token` is by default 6 for each trained weight and 4 for each frozen one.
+    `callback(scalars, step)` gets a dict for each step, in order, as `wandb.log` takes it.
 
     >>> tx = fz.sgd(0.25)
     >>> state = fz.init(tx, {"w": torch.ones(1)})
@@ -61,7 +67,13 @@ class Monitor:
         csv: str | os.PathLike[str] | None = None,
         batch_size: int | None = None,
         config: Any = None,
+        tokens_per_step: Tokens | None = None,
+        flops_per_token: float | None = None,
+        peak_flops: float | None = None,
+        callback: Callable[[dict[str, float], int], object] | None = None,
     ) -> None:
+        if not (callback is None or callable(callback)):
+            raise FzeroError(f"Monitor: callback must be a function of scalars and step, not {callback!r}")
         if steps_per_print is not None:
             steps_per_print = check_count("Monitor", "steps_per_print", steps_per_print)
         for name, directory in (("tensorboard", tensorboard), ("csv", csv)):
@@ -71,6 +83,8 @@ class Monitor:
         self.wall_clock_breakdown, self.memory_breakdown = wall_clock_breakdown, memory_breakdown
         self.tensorboard, self.csv = tensorboard, csv
         self.batch_size = None if batch_size is None else check_count("Monitor", "batch_size", batch_size)
+        self.callback = callback
+        self._throughput = Throughput(self.batch_size, tokens_per_step, flops_per_token, peak_flops)
         self._started = self._writes = False
         self._device = torch.device("cpu")
         self._timer: Timer | None = None
@@ -80,8 +94,7 @@ class Monitor:
         self._reached = math.inf  # the last step that the logs may hold
         self._leaves: tuple[Leaf, ...] = ()  # of the state that was last watched
         self._watched_at = -1
-        self._flushed_at = self._printed_at = 0.0
-        self._unprinted = 0
+        self._flushed_at = 0.0
 
     def watch(self, step: Callable[..., Any]) -> Callable[..., Any]:
         """`step`, reported on. It takes a state first and returns `(state, metrics)`."""
@@ -123,6 +136,9 @@ class Monitor:
         if self.steps_per_print:
             print(f"step {state.calls}: " + ", ".join(f"{k} {v:.5g}" for k, v, _ in rows), flush=True)
         self._tell_writers(state.calls, lambda writer: writer.write(rows))
+        if self.callback:
+            self.flush()  # a logger drops a step that comes after a later one
+            self._call_back(state.calls, {name: value for name, value, _ in rows})
 
     def flush(self) -> None:
         """Writes what is waiting. This waits for the device."""
@@ -158,8 +174,8 @@ class Monitor:
             if self.dump_state:
                 print(_describe(state, self.config), flush=True)
             atexit.register(self.close)
-        self._started, self._unprinted = True, 0
-        self._flushed_at = self._printed_at = time.monotonic()
+        self._throughput.start(store_of(state).plan)
+        self._started, self._flushed_at = True, time.monotonic()
 
     def _check_one_run(self, state: TrainState) -> None:
         """A second model's steps would look like a resume, and clear the logs. Every rank checks."""
@@ -179,10 +195,10 @@ class Monitor:
         return calls * (self.batch_size or 1)
 
     def _record(self, state: TrainState, metrics: Metrics) -> None:
-        if not (self.steps_per_print or self._writers or self._timer or self._gauge):
+        if not (self.steps_per_print or self._writers or self.callback or self._timer or self._gauge):
             return
         self._waiting.append((state.calls, metrics))
-        self._reached, self._unprinted = state.calls, self._unprinted + 1
+        self._reached = state.calls
         if self.steps_per_print and state.calls % self.steps_per_print == 0:
             self._flush(skipped=state.calls - int(state.step))
         elif len(self._waiting) >= _MOST_STEPS or time.monotonic() - self._flushed_at > _MOST_SECONDS:
@@ -193,41 +209,57 @@ class Monitor:
         waiting, self._waiting, self._flushed_at = self._waiting, [], time.monotonic()
         if not waiting:
             return
-        last, metrics = waiting[-1]
-        rows = [
-            (PREFIX + ("train_loss" if name == "loss" else name), value, self._samples(calls))
-            for calls, metrics in waiting
-            if self._writers
-            for name, value in _scalars(metrics)
-        ]
-        lines = [] if skipped is None else [self._line(metrics, skipped)]
+        last, wanted = waiting[-1][0], waiting if self._writers or self.callback else waiting[-1:]
+        scalars = {calls: dict(_scalars(metrics)) for calls, metrics in wanted}
+        with _warning(f"count the tokens up to step {last}"):
+            for _, metrics in waiting:
+                self._throughput.add(metrics)
+        due = skipped is not None or not self.steps_per_print
+        rates = self._throughput.report() if due else {}  # reading the metrics has waited for the device
+        lines = [] if skipped is None else [_line(scalars[last], skipped, rates)]
+        scalars[last] |= rates
         reports = {
             "elapsed_time_ms": self._timer.report(len(waiting)) if self._timer else {},
             "memory_mib": self._gauge.report() if self._gauge else {},
         }
         for title, report in reports.items():
-            rows += [(f"{PREFIX}{title}_{k}", v, self._samples(last)) for k, v in report.items()]
-            if report and (skipped is not None or not self.steps_per_print):
+            scalars[last] |= {f"{title}_{name}": value for name, value in report.items()}
+            if report and due:
                 lines.append(f"{title}: " + ", ".join(f"{k} {v:.1f}" for k, v in report.items()))
         for line in lines:
             print(f"step {last}: {line}", flush=True)
+        rows = [
+            (PREFIX + ("train_loss" if name == "loss" else name), value, self._samples(calls))
+            for calls, values in scalars.items()
+            for name, value in values.items()
+        ]
         self._tell_writers(last, lambda writer: writer.write(rows))
+        for calls, values in scalars.items():
+            self._call_back(calls, values)
 
-    def _line(self, metrics: Metrics, skipped: int) -> str:
-        shown = [f"{name} {value:.5g}" for name, value in _scalars(metrics) if name != "skipped"]
-        shown.append(f"skipped {skipped}")
-        now = time.monotonic()  # The device has caught up, since the metrics were read.
-        if self.batch_size:
-            shown.append(f"samples/s {self._samples(self._unprinted) / (now - self._printed_at):.1f}")
-        self._printed_at, self._unprinted = now, 0
-        return ", ".join(shown)
+    def _call_back(self, calls: int, scalars: dict[str, float]) -> None:
+        if self.callback:
+            with _warning(f"pass step {calls} to its callback"):
+                self.callback(scalars, calls)
 
     def _tell_writers(self, calls: int, action: Callable[[Csv | TensorBoard], None]) -> None:
         for writer in self._writers:
-            try:
+            with _warning(f"log up to step {calls}", OSError):
                 action(writer)
-            except OSError as error:  # Raising here would lose the state that the step just made.
-                warnings.warn(f"Monitor: could not log up to step {calls}: {error}", stacklevel=1)
+
+
+@contextlib.contextmanager
+def _warning(doing: str, kind: type[Exception] = Exception) -> Iterator[None]:
+    """Turns an error into a warning, as raising would lose the state that the step just made."""
+    try:
+        yield
+    except kind as error:
+        warnings.warn(f"Monitor: could not {doing}: {type(error).__name__}: {error}", stacklevel=1)
+
+
+def _line(scalars: dict[str, float], skipped: int, rates: dict[str, float]) -> str:
+    shown = [f"{name} {value:.5g}" for name, value in scalars.items() if name != "skipped"]
+    return ", ".join([*shown, f"skipped {skipped}", *(_RATES[k].format(v) for k, v in rates.items())])
 
 
 def _falls_idle(device: torch.device) -> bool:
