@@ -69,7 +69,7 @@ tx = fz.chain(
     fz.shard_optimizer(fz.zero(2)),
 )
 checkpoints, history = args.out / "checkpoints", []
-state = fz.load(checkpoints, fz.init(tx, params, seed=0), missing_ok=True, donate=True)
+state = fz.resume(checkpoints, tx, params, seed=0)
 if state.extra:
     loader.seek(state.extra["data"])
     history = list(state.extra["history"])

@@ -102,6 +102,7 @@ __all__ = [
     "plan",
     "rank",
     "rechain",
+    "resume",
     "rule",
     "save",
     "schedules",
@@ -126,12 +127,13 @@ _LAZY = {
     "load": "fzero.checkpoint",
     "optim": "fzero.optim",
     "plan": "fzero.planner",
+    "resume": "fzero.checkpoint",
     "save": "fzero.checkpoint",
 }
 
 if TYPE_CHECKING:
     from fzero import collectives, extras, optim
-    from fzero.checkpoint import aggregate, load, save
+    from fzero.checkpoint import aggregate, load, resume, save
     from fzero.checkpoint.export import export
     from fzero.interop import from_deepspeed, from_ort
     from fzero.optim.torch_rule import from_torch

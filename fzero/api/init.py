@@ -1,9 +1,12 @@
 """Makes the first state: checks that the ranks agree, lays out the memory, and fills it."""
 
 import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
@@ -41,8 +44,8 @@ def init(
 
     Args:
         tx: the chain. One without an optimizer gives a state for inference.
-        params: the pytree. Leaves on the meta device get their values one at a time, so the whole model
-            never exists on a rank; those values do not depend on the world size.
+        params: the pytree. Each leaf on the meta device is made by one rank, which scatters it, so the whole
+            model never exists on a rank; the values do not depend on the world size.
         seed: of dropout in steps, and of initialisers.
         device: by default this rank's GPU, if there is one.
         donate: frees each input tensor once it is copied. A module's parameters become empty.
@@ -57,10 +60,57 @@ def init(
     >>> fz.init(fz.adam(1e-3), params).params
     {'weight': tensor([1., 1.]), 'bias': tensor([0., 0.])}
     """
+    return allocate(tx, params, seed, device, donate, weights, strict, initializer).start()
+
+
+@dataclass(frozen=True)
+class Blank:
+    """A new store, and where its values are to come from. All ranks call the methods."""
+
+    store: Store
+    sources: Sources
+    donated: dict[str, Tensor]
+
+    def start(self) -> TrainState:
+        self.fill()
+        with torch.no_grad():
+            self.store.gather_weights()
+        initialize_rules(self.store)
+        return TrainState(self.store)
+
+    def fill(self, skip: Iterable[str] = ()) -> None:
+        """Writes this rank's part of each leaf, but for the paths in `skip`."""
+        store, sources = self.store, self.sources
+        if store.device.type == "meta":  # a dry run has no values
+            return
+        sources.skipped.update(skip)
+        with torch.no_grad():
+            sources.make(store)
+            for unit in sources.units(store.plan):
+                given = sources.broadcast(store, unit)
+                with store.topology.control.together():
+                    sources.fill(store, unit, given)
+                for segment in unit.segments:
+                    if (tensor := self.donated.get(segment.leaf.path)) is not None:
+                        tensor.data = tensor.new_empty(0)
+        sources.warn(store)
+
+
+def allocate(
+    tx: Transform,
+    params: Any,
+    seed: int,
+    device: torch.device | str | None,
+    donate: bool,
+    weights: Source | None,
+    strict: bool,
+    initializer: Initializer | None,
+) -> Blank:
+    """The first half of `init`, which writes no values."""
     control = ControlGroup()
     with control.together():
         recipe, (tree, tensors) = recipe_of(tx), describe(params)
-        warn_of_floats(tree.floats, stacklevel=3)
+        warn_of_floats(tree.floats, stacklevel=4)
         seed, chosen = check_count("init", "seed", seed, low=0), choose_device(device)
         found = None
         if weights is not None:
@@ -80,18 +130,7 @@ def init(
     topology = Topology(plan, control, chosen)
     with control.together():
         store = Store(topology, History(seed))
-    with torch.no_grad():
-        if chosen.type != "meta":  # a dry run has no values
-            for unit in sources.units(plan):
-                given = sources.broadcast(store, unit)
-                with control.together():
-                    sources.fill(store, unit, given)
-                if donate:
-                    for tensor in (tensors[segment.leaf.path] for segment in unit.segments):
-                        tensor.data = tensor.new_empty(0)
-        store.gather_weights()
-        initialize_rules(store)
-    return TrainState(store)
+    return Blank(store, sources, tensors if donate else {})
 
 
 def check_alike(control: ControlGroup, recipe: Recipe, tree: Tree, others: dict[str, str]) -> None:

@@ -63,6 +63,15 @@ class Stored:
     def numel(self) -> int:
         return math.prod(self.shape)
 
+    def check_covered(self, location: str) -> None:
+        starts = [piece.start for piece in self.pieces] + [self.numel]
+        if self.sample is None and starts != [0] + [piece.stop for piece in self.pieces]:
+            found = [(piece.start, piece.stop) for piece in self.pieces]
+            raise FzeroError(
+                f"{location}: {label(self.slot, self.path)} has {self.numel} elements, but "
+                f"the files hold the ranges {found}; a file is missing, or comes from another run"
+            )
+
     def chunks(self, start: int, stop: int) -> Iterator[Chunk]:
         """The flat range [start, stop), in parts of bounded size."""
         for piece in self.pieces:
@@ -96,16 +105,14 @@ class Checkpoint:
     schedules: Any = field(default=None, repr=False)
     archives: tuple[Path, ...] = field(default=(), repr=False)  # Files whose checksums reads do not check.
     hyperparams: Mapping[str, float] = field(default_factory=dict, repr=False)  # Those that the loop had set.
+    partial: bool = field(
+        default=False, repr=False
+    )  # The tensors may have only the pieces that one rank needs.
 
     def __post_init__(self) -> None:
-        for tensor in self.tensors:
-            starts = [piece.start for piece in tensor.pieces] + [tensor.numel]
-            if tensor.sample is None and starts != [0] + [piece.stop for piece in tensor.pieces]:
-                found = [(piece.start, piece.stop) for piece in tensor.pieces]
-                raise FzeroError(
-                    f"{self.location}: {label(tensor.slot, tensor.path)} has {tensor.numel} elements, but "
-                    f"the files hold the ranges {found}; a file is missing, or comes from another run"
-                )
+        if not self.partial:
+            for tensor in self.tensors:
+                tensor.check_covered(self.location)
 
     @property
     def step(self) -> int:

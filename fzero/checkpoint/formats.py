@@ -88,6 +88,13 @@ def read(location: Path) -> Checkpoint:
     return checkpoint
 
 
+def read_portion(location: Path, portion: manifest.Portion) -> tuple[Checkpoint, manifest.Audit | None]:
+    """Like `read`, for one of the ranks that load together. Those of other tools are read whole."""
+    with naming("read", location):
+        ours = exists(location) and manifest.holds(location)
+    return manifest.read_portion(location, portion) if ours else (read(location), None)
+
+
 def nothing_in(root: Path) -> str:
     return f"there is no checkpoint in {root}" + ("" if root.exists() else ", which does not exist")
 

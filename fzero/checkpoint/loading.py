@@ -1,19 +1,28 @@
-"""`load`: each rank reads its own ranges of any checkpoint into a new state."""
+"""`load` and `resume`: each rank reads its own ranges of any checkpoint into a new state."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from fzero.checkpoint import archives, background, formats, live, matching
+from fzero.api.init import allocate
+from fzero.checkpoint import archives, background, formats, live, matching, visibility
 from fzero.checkpoint.contents import Checkpoint, Stored, listing, runs
+from fzero.checkpoint.manifest import Portion
+from fzero.comm import job
 from fzero.comm.calls import collective, on_all_ranks
+from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
+from fzero.state.sources import Initializer
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
 from fzero.state.train_state import TrainState, consume, store_of
+from fzero.state.weights import Source
 from fzero.transforms.hyperparams import check_values
 from fzero.transforms.optimizers import SLOTS
+from fzero.transforms.recipe import Transform
 from fzero.update.starting import start_missing
 
 Sources = dict[LogicalTensor, Stored]
@@ -52,42 +61,98 @@ def load(
     """
     old = store_of(like)
     control = old.topology.control
-    with control.together():
-        background.wait()
-        root = formats.as_path("load", dir)
-        found = formats.find(root, tag) if control.rank == 0 else None
-        if control.rank == 0 and found is None and not missing_ok:
-            raise FzeroError(f"{formats.nothing_in(root)}; pass missing_ok=True to start afresh in that case")
-    # Rank 0 chooses for all, as the others may see the directory at another moment.
-    chosen: Path | None = control.first(found and found.relative_to(root))
-    if chosen is None:
+    if (location := _choose(control, "load", dir, tag, missing_ok)) is None:
         return like
-    checkpoint, sources = _open(root / chosen, old, strict, only_weights)
+    checkpoint, sources = _open(location, old, strict, only_weights)
+    sources = _check_base(control, checkpoint, sources)
     with control.together():
-        known = {key: x for key, x in checkpoint.hyperparams.items() if key in old.plan.hyperparams}
-        hyperparams = {} if only_weights else check_values(old.plan.recipe.rules, known)
+        hyperparams = None if only_weights else _hyperparams(checkpoint, old)
         store = _successor(old, sources, donate)
         if donate:  # `like` is given up only after all ranks have their memory, and found their ranges whole.
             _read(sources, into=None)
     if donate:
         consume(like)
-    with control.together():
-        _read(sources, into=store)
-        if not only_weights:
-            _restore_counters(store, checkpoint, hyperparams)
-    # The moments of `like` that stay keep their age.
-    shift = int(store.counters.step) - int(old.counters.step)
-    kept = {key: old.history.births.get(key, 0) + shift for key in store.tensors if key[1] in SLOTS}
-    start_missing(store, kept | {(held.path, held.slot): saved.birth for held, saved in sources.items()})
+    _restore(store, checkpoint, sources, hyperparams)
     return TrainState(store, like.extra if only_weights else checkpoint.extra)
+
+
+@collective("resume")
+def resume(
+    dir: formats.PathLike,
+    tx: Transform,
+    params: Any,
+    *,
+    seed: int = 0,
+    device: torch.device | str | None = None,
+    donate: bool = False,
+    weights: Source | None = None,
+    strict: bool = True,
+    initializer: Initializer | None = None,
+) -> TrainState:
+    """The state of the newest checkpoint in `dir`, or if there is none that of `init`. All ranks call it.
+
+    It gives what `load(dir, init(tx, params), missing_ok=True)` gives, but never makes or reads the first
+    values of a leaf that the checkpoint holds, and needs no room for a second state. The keywords are `init`'s.
+
+    >>> tx = fz.adam(0.1)
+    >>> _ = fz.save("run", fz.resume("run", tx, {"w": torch.ones(2)}), extra={"epoch": 3})
+    >>> state = fz.resume("run", tx, {"w": torch.zeros(2)})
+    >>> state.params, state.extra
+    ({'w': tensor([1., 1.])}, {'epoch': 3})
+    """
+    blank = allocate(tx, params, seed, device, donate, weights, strict, initializer)
+    store, control = blank.store, blank.store.topology.control
+    if (location := _choose(control, "resume", dir, tag=None, missing_ok=True)) is None:
+        return blank.start()
+    checkpoint, sources = _open(location, store, strict=True, only_weights=False)
+    with control.together():
+        hyperparams = _hyperparams(checkpoint, store)
+    blank.fill(skip=[x.path for x, saved in sources.items() if x.slot == "param" and saved.sample is None])
+    store.stale = True
+    _restore(store, checkpoint, _check_base(control, checkpoint, sources), hyperparams)
+    return TrainState(store, checkpoint.extra)
+
+
+def _choose(
+    control: ControlGroup, call: str, dir: formats.PathLike, tag: str | int | None, missing_ok: bool
+) -> Path | None:
+    """Rank 0 chooses the checkpoint for all, as the others may see the directory at another moment."""
+    with control.together():
+        background.wait()
+        root = formats.as_path(call, dir)
+        found = formats.find(root, tag) if control.rank == 0 else None
+        if control.rank == 0 and found is None and not missing_ok:
+            raise FzeroError(f"{formats.nothing_in(root)}; pass missing_ok=True to start afresh in that case")
+    chosen: Path | None = control.first(found and found.relative_to(root))
+    if chosen is None:
+        return None
+    if control.rank:
+        seconds = min(visibility.CACHED_SECONDS, job.timeout().total_seconds() / 2)
+        visibility.soon(partial(visibility.shows, root / chosen), seconds)
+    return root / chosen
 
 
 def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:
     control = like.topology.control
+    ranges = {
+        (name, held.slot): range(held.start, held.stop)
+        for held in like.tensors.values()
+        for name in (held.path, *held.aliases)
+    }
     with control.together():
-        checkpoint = formats.read(location)
+        checkpoint, audit = formats.read_portion(location, Portion(control.rank, control.size, ranges))
         archives.check(checkpoint.archives[control.rank :: control.size])
+    filled = control.collect(audit.filled if audit else [])
+    with control.together():
+        if audit and filled:
+            audit.finish(filled)
         sources = matching.match(checkpoint, like, strict=strict, only_weights=only_weights)
+    return checkpoint, sources
+
+
+def _check_base(control: ControlGroup, checkpoint: Checkpoint, sources: Sources) -> Sources:
+    """Compares the frozen leaves that the checkpoint left out with the state's, and returns the others."""
+    with control.together():
         differing = matching.other_base(sources)
     if names := list(dict.fromkeys(repr(path) for paths in control.exchange(differing) for path in paths)):
         error = FzeroError(
@@ -95,7 +160,27 @@ def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tupl
             f"{listing(names)}; make the state from the same base model"
         )
         raise on_all_ranks(error)
-    return checkpoint, {held: tensor for held, tensor in sources.items() if tensor.sample is None}
+    return {held: tensor for held, tensor in sources.items() if tensor.sample is None}
+
+
+def _hyperparams(checkpoint: Checkpoint, store: Store) -> dict[str, float]:
+    known = {key: x for key, x in checkpoint.hyperparams.items() if key in store.plan.hyperparams}
+    return check_values(store.plan.recipe.rules, known)
+
+
+def _restore(
+    store: Store, checkpoint: Checkpoint, sources: Sources, hyperparams: dict[str, float] | None
+) -> None:
+    """Reads the sources into the store. Without `hyperparams`, it keeps its own and its counters."""
+    step = int(store.counters.step)
+    with store.topology.control.together():
+        _read(sources, into=store)
+        if hyperparams is not None:
+            _restore_counters(store, checkpoint, hyperparams)
+    # The moments that stay keep their age.
+    shift = int(store.counters.step) - step
+    kept = {key: store.history.births.get(key, 0) + shift for key in store.tensors if key[1] in SLOTS}
+    start_missing(store, kept | {(held.path, held.slot): saved.birth for held, saved in sources.items()})
 
 
 def _successor(old: Store, sources: Sources, donate: bool) -> Store:

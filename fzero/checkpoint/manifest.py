@@ -1,18 +1,20 @@
 """fzero's own format: the manifest that docs/checkpoint-format.md describes."""
 
 import json
+import math
 import os
 import re
-import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fzero.checkpoint import schema
+from fzero.checkpoint import piece_lists, schema
 from fzero.checkpoint.contents import Checkpoint, Piece, Stored, label
-from fzero.checkpoint.files import DTYPES, CheckedFile, Extent, damaged, naming
+from fzero.checkpoint.files import DTYPES, CheckedFile, Extent, crc32, damaged, naming
 from fzero.errors import FzeroError
 
 NAME = "manifest.json"
@@ -29,11 +31,36 @@ class Origin(NamedTuple):
     inherited: list[str]  # The checkpoints that fzero had saved beside it, and that have no such record.
 
 
+class Portion(NamedTuple):
+    """One rank's part in reading a manifest. It checks every `size`-th tensor, so that all check all."""
+
+    rank: int
+    size: int
+    ranges: Mapping[tuple[str, str], range]  # The elements that it needs, by path or alias, and slot.
+
+    def wanted(self, record: dict[str, Any]) -> range:
+        keys = ((name, record["slot"]) for name in (record["path"], *record["aliases"]))
+        ranges = [found for key in keys if (found := self.ranges.get(key))]
+        return range(min(r.start for r in ranges), max(r.stop for r in ranges)) if ranges else range(0)
+
+
+class Audit(NamedTuple):
+    """What remains to be checked of a manifest after one rank's portion: that the pieces fill the files."""
+
+    path: Path
+    files: dict[str, Any]
+    filled: list[int]  # For each file, the bytes of the pieces that this rank has checked.
+
+    def finish(self, by_rank: list[list[int]]) -> None:
+        with _as_damage(self.path):
+            schema.check_filled(self.files, map(sum, zip(*by_rank, strict=True)))
+
+
 def write(folder: Path, body: dict[str, Any]) -> None:
     """Writes the manifest durably, a key to a line. The first line holds the checksum of all that follows."""
     lines = (json.dumps({key: value}, separators=(",", ":"))[1:-1] for key, value in body.items())
     rest = ",\n".join(lines).encode() + b"}\n"
-    first = _SIGNATURE + f'"version":{VERSION},"crc32":{zlib.crc32(rest)},\n'.encode()
+    first = _SIGNATURE + f'"version":{VERSION},"crc32":{crc32(rest)},\n'.encode()
     with naming("write", folder / NAME), open(folder / NAME, "wb") as file:
         file.write(first + rest)
         file.flush()
@@ -85,9 +112,21 @@ def written(folder: Path) -> list[Path]:
 
 
 def read(folder: Path) -> Checkpoint:
-    path = folder / NAME
+    checkpoint, audit = read_portion(folder, None)
+    audit.finish([audit.filled])
+    return checkpoint
+
+
+def read_portion(folder: Path, portion: Portion | None) -> tuple[Checkpoint, Audit]:
+    """A checkpoint with the pieces that `portion` needs, or with all."""
+    with _as_damage(folder / NAME):
+        return _checkpoint(folder, _verified(folder / NAME), portion)
+
+
+@contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
     try:
-        return _checkpoint(folder, _verified(path))
+        yield
     except _UNREADABLE as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise damaged(path, f"it is not a manifest ({reason})") from error
@@ -96,7 +135,7 @@ def read(folder: Path) -> Checkpoint:
 def _verified(path: Path) -> dict[str, Any]:
     with naming("read", path):
         text = path.read_bytes()
-    body = json.loads(text)
+    body = piece_lists.loads(text)
     if body["format"] != "fzero":
         raise damaged(path, f"its format is {body['format']!r:.80}, not 'fzero'")
     if type(body["version"]) is not int or body["version"] < 1:
@@ -106,12 +145,12 @@ def _verified(path: Path) -> dict[str, Any]:
             f"{path} has format version {body['version']}, and this fzero reads versions up to "
             f"{VERSION}; upgrade fzero"
         )
-    if body["crc32"] != zlib.crc32(text.partition(b"\n")[2]):
+    if body["crc32"] != crc32(memoryview(text)[text.find(b"\n") + 1 or len(text) :]):
         raise damaged(path, "it does not match its checksum")
     return body
 
 
-def _checkpoint(folder: Path, body: dict[str, Any]) -> Checkpoint:
+def _checkpoint(folder: Path, body: dict[str, Any], portion: Portion | None) -> tuple[Checkpoint, Audit]:
     schema.check_manifest(body)
     for record in body["tensors"]:
         if record["dtype"] not in DTYPES:
@@ -121,25 +160,40 @@ def _checkpoint(folder: Path, body: dict[str, Any]) -> Checkpoint:
         name: CheckedFile(inside(folder, name, folder / NAME), record, body["block_bytes"])
         for name, record in body["files"].items()
     }
-    schema.check_extents(body)
-    return Checkpoint(
+    tensors, filled = [], dict.fromkeys(files, 0)
+    for index, record in enumerate(body["tensors"]):
+        if portion is None or index % portion.size == portion.rank:
+            pieces = piece_lists.parsed(record["pieces"])
+            (tensor := _tensor(body, record, pieces, files)).check_covered(str(folder))
+            for piece in pieces:
+                filled[piece["file"]] += schema.piece_bytes(record, piece)
+        if portion is not None:
+            tensor = _tensor(
+                body, record, piece_lists.parsed(record["pieces"], portion.wanted(record)), files
+            )
+        tensors.append(tensor)
+    checkpoint = Checkpoint(
         location=str(folder),
         format=f"fzero {body['version']}",
         world_size=body["world_size"],
         counters=body["counters"],
-        tensors=tuple(_tensor(record, files) for record in body["tensors"]),
+        tensors=tuple(tensors),
         optimizers=body["optimizers"],
         extra=body["extra"],
         schedules=body["schedules"],
         hyperparams=body.get("hyperparams", {}),
+        partial=portion is not None,
     )
+    return checkpoint, Audit(folder / NAME, body["files"], list(filled.values()))
 
 
-def _tensor(record: dict[str, Any], files: dict[str, CheckedFile]) -> Stored:
+def _tensor(
+    body: dict[str, Any], record: dict[str, Any], listed: list[Any], files: dict[str, CheckedFile]
+) -> Stored:
+    schema.check_pieces(body, record, listed)
     path, slot, dtype = record["path"], record["slot"], DTYPES[record["dtype"]]
     name, key, shape = label(slot, path), f"{slot}/{path}", tuple(record["shape"])
-    whole = shape if len(record["pieces"]) == 1 else None
-    pieces = tuple(_piece(name, key, dtype, whole, p, files[p["file"]]) for p in record["pieces"])
+    pieces = tuple(_piece(name, key, dtype, shape, p, files[p["file"]]) for p in listed)
     sample = tuple(record["sample"]) if "sample" in record else None
     aliases, birth = tuple(record["aliases"]), record.get("birth", 0)
     return Stored(path, slot, record["kind"], shape, dtype, pieces, aliases, sample, birth)
@@ -149,14 +203,13 @@ def _piece(
     name: str,
     key: str,
     dtype: torch.dtype,
-    whole: tuple[int, ...] | None,
+    shape: tuple[int, ...],
     record: dict[str, Any],
     file: CheckedFile,
 ) -> Piece:
     start, stop = record["start"], record["stop"]
-    extent = Extent(
-        key, dtype, (stop - start,) if whole is None else whole, record["offset"], record["crc32"]
-    )
+    stored = shape if stop - start == math.prod(shape) else (stop - start,)
+    extent = Extent(key, dtype, stored, record["offset"], record["crc32"])
     return Piece(
         record["rank"], start, stop, partial(file.read, name, extent), partial(file.fill, name, extent)
     )

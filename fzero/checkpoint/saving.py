@@ -6,7 +6,6 @@ for nobody, and posts what it does; a rank that does call follows those posts.
 """
 
 import json
-import time
 import uuid
 import warnings
 from collections.abc import Callable
@@ -16,8 +15,9 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 from fzero.checkpoint import background as saves
-from fzero.checkpoint import directory, formats
+from fzero.checkpoint import directory, formats, visibility
 from fzero.checkpoint.share import Share
+from fzero.checkpoint.visibility import shows, soon
 from fzero.comm import job
 from fzero.comm.board import board, posts, publish
 from fzero.comm.calls import Call, collective, on_all_ranks
@@ -26,7 +26,7 @@ from fzero.errors import FzeroError, check_count, check_number
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, store_of
 
-_PATIENCE = 5.0  # Seconds for a name to show on a network file system, or for rank 0's next post.
+_PATIENCE = 5.0  # Seconds for rank 0's next post, and the least for a name to show on another node.
 _SECOND_SAVE = 300.0  # The most seconds that rank 0 gets between a save of its own and a common one.
 _followed: set[str] = set()
 
@@ -38,6 +38,11 @@ class _Request:
     keep: int | None
     tag_check: str
     timeout: float
+
+    @property
+    def lag(self) -> float:
+        """The seconds that a name which rank 0 has made gets to show here."""
+        return max(_PATIENCE, min(visibility.CACHED_SECONDS, self.timeout))
 
 
 class _Options(TypedDict, total=False):
@@ -149,7 +154,8 @@ def _start_together(
     with control.together():
         made = directory.begin(request.root).name if control.rank == 0 else ""
     staging = request.root / control.first(made)
-    if unseen := [rank for rank, seen in enumerate(control.exchange(_soon(staging.is_dir))) if not seen]:
+    seen = control.exchange(soon(partial(shows, staging), request.lag))
+    if unseen := [rank for rank in range(control.size) if not seen[rank]]:
         directory.discard(staging)
         raise on_all_ranks(_not_shared(unseen, request.root))
     return partial(_write, share, staging, tags[0], request.keep)
@@ -217,9 +223,13 @@ def _follow(control: ControlGroup, topic: str, request: _Request) -> Path:
     if "error" in post:
         raise FzeroError(post["error"])
     _compare_tags({0: post["tag"], control.rank: request.tag}, request.tag_check)
-    if not _soon(
-        lambda: root.is_dir() and any(old.number >= post["number"] for old in directory.saved(root))
-    ):
+
+    def arrived() -> bool:
+        return (
+            shows(root) and root.is_dir() and any(x.number >= post["number"] for x in directory.saved(root))
+        )
+
+    if not soon(arrived, request.lag):
         raise _not_shared([control.rank], root)
     return root / post["name"]
 
@@ -235,7 +245,7 @@ def _outcome(control: ControlGroup, topic: str, request: _Request) -> dict[str, 
 
     def here(post: dict[str, Any]) -> bool:  # Nodes may mount one directory at different paths.
         root = request.root
-        return post.get("root") == str(root) or ("name" in post and (root / post["name"]).is_dir())
+        return post.get("root") == str(root) or ("name" in post and shows(root / post["name"]))
 
     def mine() -> list[dict[str, Any]]:
         return [post for post in news() if here(post) and post["tag"] == request.tag]
@@ -247,24 +257,16 @@ def _outcome(control: ControlGroup, topic: str, request: _Request) -> dict[str, 
     def ended(post: dict[str, Any]) -> bool:
         return "name" in post or "error" in post
 
-    if not _soon(news, request.timeout):
+    if not soon(news, request.timeout):
         return {"error": f"rank 0 must call save too, but had not after {request.timeout:g} s"}
     writing = job.timeout().total_seconds()
-    _soon(lambda: mine() or all(map(ended, news())), writing)
+    soon(lambda: mine() or all(map(ended, news())), writing)
     # What rank 0 has saved so far may have been its own business, so a mismatch is one only after a while.
-    _soon(acceptable, min(request.timeout, _SECOND_SAVE))
-    ticket = (_soon(mine, min(_PATIENCE, request.timeout)) or (acceptable() or news())[::-1])[0]["id"]
-    outcome = _soon(lambda: [post for post in news() if post["id"] == ticket and ended(post)], writing)
+    soon(acceptable, min(request.timeout, _SECOND_SAVE))
+    ticket = (soon(mine, min(_PATIENCE, request.timeout)) or (acceptable() or news())[::-1])[0]["id"]
+    outcome = soon(lambda: [post for post in news() if post["id"] == ticket and ended(post)], writing)
     _followed.add(ticket)
     return outcome[0] if outcome else {"error": "rank 0 did not finish saving within FZERO_TIMEOUT"}
-
-
-def _soon(probe: Callable[[], Any], seconds: float | None = None) -> Any:
-    """The first true result of `probe`, or its last one when time is up."""
-    started = time.monotonic()
-    while not (result := probe()) and (waited := time.monotonic() - started) < (seconds or _PATIENCE):
-        time.sleep(min(0.001 + waited / 20, 0.2))
-    return result
 
 
 def _compare_tags(tags: dict[int, str], tag_check: str) -> None:

@@ -6,11 +6,12 @@ Each check raises a ValueError that names the field.
 import math
 import reprlib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fzero.checkpoint.contents import label
 from fzero.checkpoint.files import DTYPES
+from fzero.checkpoint.piece_lists import PieceList
 
 _MOST = 2**62  # leaves an int64 room to count on
 _MOST_BLOCK_BYTES = 2**30
@@ -20,6 +21,7 @@ _JSON_NAMES: dict[type, str] = {dict: "an object", list: "a list", str: "text"}
 
 
 def check_manifest(body: dict[str, Any]) -> None:
+    """All but the pieces."""
     check_origin(body.get("origin", {"folder": "", "inherited": []}))
     _whole(body["world_size"], "world_size", low=1)
     _whole(body["block_bytes"], "block_bytes", low=1, high=_MOST_BLOCK_BYTES)
@@ -44,7 +46,7 @@ def check_manifest(body: dict[str, Any]) -> None:
         _whole(record["header_bytes"], f"header_bytes of {name!r}", low=8, high=size)
         _whole(record["header_crc32"], f"header_crc32 of {name!r}", high=2**32 - 1)
     for record in _typed(body["tensors"], list, "tensors"):
-        _check_tensor(_typed(record, dict, "each of tensors"), body["world_size"])
+        _check_tensor(_typed(record, dict, "each of tensors"))
     names = Counter((t["slot"], name) for t in body["tensors"] for name in (t["path"], *t["aliases"]))
     for (slot, path), count in names.items():
         if count > 1:
@@ -69,7 +71,7 @@ def check_counters(counters: Mapping[str, Any]) -> None:
             raise _wrong(where, "a finite number above 0", value)
 
 
-def _check_tensor(record: dict[str, Any], world_size: int) -> None:
+def _check_tensor(record: dict[str, Any]) -> None:
     name = label(_typed(record["slot"], str, "a slot"), _typed(record["path"], str, "a path"))
     kinds = ("trained", "frozen", "buffer") if record["slot"] == "param" else ("optimizer",)
     if record["kind"] not in kinds:
@@ -83,16 +85,23 @@ def _check_tensor(record: dict[str, Any], world_size: int) -> None:
         _whole(size, f"each size of {name}")
     if len(shape) > _MOST_DIMENSIONS or math.prod(size or 1 for size in shape) > _MOST:
         raise _wrong(f"the shape of {name}", "that of a tensor", shape)
-    numel, pieces = math.prod(shape), _typed(record["pieces"], list, f"the pieces of {name}")
+    numel, pieces = math.prod(shape), record["pieces"]
+    if not isinstance(pieces, PieceList):
+        _typed(pieces, list, f"the pieces of {name}")
     if "sample" in record:
         sample = _typed(record["sample"], list, f"the sample of {name}")
         if pieces or record["kind"] != "frozen":
             raise ValueError(f"{name} has a sample, but is not a frozen leaf that was left out")
         if len(sample) != min(_SAMPLE, numel) or not all(map(_is_finite, sample)):
             raise _wrong(f"the sample of {name}", f"{min(_SAMPLE, numel)} finite numbers", sample)
+
+
+def check_pieces(body: dict[str, Any], tensor: dict[str, Any], pieces: list[Any]) -> None:
+    """Some or all of a tensor's pieces, each of which must lie inside its file."""
+    name, numel = label(tensor["slot"], tensor["path"]), math.prod(tensor["shape"])
     try:
         for piece in pieces:
-            _whole(_typed(piece, dict, "it")["rank"], "rank", high=world_size - 1)
+            _whole(_typed(piece, dict, "it")["rank"], "rank", high=body["world_size"] - 1)
             _whole(piece["stop"], "stop", low=_whole(piece["start"], "start") + 1, high=numel)
             _whole(piece["offset"], "offset")
             _typed(piece["file"], str, "file")
@@ -100,23 +109,23 @@ def _check_tensor(record: dict[str, Any], world_size: int) -> None:
                 _whole(checksum, "each crc32", high=2**32 - 1)
     except ValueError as error:
         raise ValueError(f"in a piece of {name}, {error}") from None
+    for piece in pieces:
+        file, size = body["files"].get(piece["file"]), piece_bytes(tensor, piece)
+        if file is None or not file["header_bytes"] <= piece["offset"] <= file["bytes"] - size:
+            raise ValueError(f"a piece of {name} lies outside the files")
+        if len(piece["crc32"]) != -(-size // body["block_bytes"]):
+            raise ValueError(f"a piece of {name} does not have one checksum for each block")
 
 
-def check_extents(body: dict[str, Any]) -> None:
-    """The pieces must lie inside their files, and fill them."""
-    filled = {name: record["header_bytes"] for name, record in body["files"].items()}
-    for tensor in body["tensors"]:
-        name, itemsize = label(tensor["slot"], tensor["path"]), DTYPES[tensor["dtype"]].itemsize
-        for piece in tensor["pieces"]:
-            file, size = body["files"].get(piece["file"]), (piece["stop"] - piece["start"]) * itemsize
-            if file is None or not file["header_bytes"] <= piece["offset"] <= file["bytes"] - size:
-                raise ValueError(f"a piece of {name} lies outside the files")
-            if len(piece["crc32"]) != -(-size // body["block_bytes"]):
-                raise ValueError(f"a piece of {name} does not have one checksum for each block")
-            filled[piece["file"]] += size
-    for name, record in body["files"].items():
-        if filled[name] != record["bytes"]:
-            raise ValueError(f"it accounts for {filled[name]} of the {record['bytes']} bytes of {name}")
+def piece_bytes(tensor: dict[str, Any], piece: dict[str, Any]) -> int:
+    return (piece["stop"] - piece["start"]) * DTYPES[tensor["dtype"]].itemsize
+
+
+def check_filled(files: dict[str, Any], filled: Iterable[int]) -> None:
+    """The pieces must fill their files. `filled` is their bytes in each."""
+    for (name, record), size in zip(files.items(), filled, strict=True):
+        if (total := record["header_bytes"] + size) != record["bytes"]:
+            raise ValueError(f"it accounts for {total} of the {record['bytes']} bytes of {name}")
 
 
 def _typed(value: Any, kind: type, where: str) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from fzero.comm.transports import Transport
@@ -37,9 +38,19 @@ class Group:
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
         return no_wait if self.alone else self._use("all_reduce", tensor, 2).all_reduce(tensor, op)
 
-    def broadcast(self, tensor: Tensor) -> Wait:
-        """From the first rank."""
-        return no_wait if self.alone else self._use("broadcast", tensor).broadcast(tensor)
+    def broadcast(self, tensor: Tensor, source: int = 0) -> Wait:
+        """From the group's rank number `source`."""
+        return no_wait if self.alone else self._use("broadcast", tensor).broadcast(tensor, source)
+
+    def scatter(self, out: Tensor, whole: Tensor | None, sizes: list[int], source: int) -> Wait:
+        """Fills rank r's `out` with the next `sizes[r]` elements of `whole`, which only `source` has."""
+        sent = out.new_empty(0) if whole is None else whole
+        if self._transport is None:
+            return lambda: out.copy_(sent)
+        counts = [out.nbytes * (rank == source) for rank in range(self.size)]
+        sent_counts = [size * out.itemsize * (self.rank == source) for size in sizes]
+        self._record("scatter", sent, self.size, sent.nbytes - sent_counts[self.rank])
+        return self._transport.all_to_all(out.view(torch.uint8), sent.view(torch.uint8), counts, sent_counts)
 
     def all_gather(self, whole: Tensor, shard: Tensor | None = None) -> Wait:
         """Fills `whole` with every rank's `shard`. By default that is already in its place."""

@@ -35,8 +35,8 @@ class Transport:
     def all_reduce(self, tensor: Tensor, op: str) -> Wait:
         return self._start(dist.all_reduce, tensor, getattr(dist.ReduceOp, op))
 
-    def broadcast(self, tensor: Tensor) -> Wait:
-        return self._start(partial(dist.broadcast, group_src=0), tensor.view(torch.uint8))
+    def broadcast(self, tensor: Tensor, source: int) -> Wait:
+        return self._start(partial(dist.broadcast, group_src=source), tensor.view(torch.uint8))
 
     def all_gather(self, whole: Tensor, shard: Tensor | None) -> Wait:
         sent = self._shard(whole, self.rank) if shard is None else shard

@@ -30,7 +30,11 @@ from fzero.update.commit import Metrics
 _MOST_STEPS, _MOST_SECONDS = 100, 30.0
 # After an exception, the device gets this many seconds to finish its work.
 _PATIENCE = 2.0
-_RATES = {"samples_per_second": "samples/s {:.1f}", "tokens_per_second": "tokens/s {:.0f}", "mfu": "MFU {:.1%}"}
+_RATES = {
+    "samples_per_second": "samples/s {:.1f}",
+    "tokens_per_second": "tokens/s {:.0f}",
+    "mfu": "MFU {:.1%}",
+}
 
 
 class Monitor:

@@ -29,7 +29,9 @@ class Throughput:
             if flops is not None:
                 check_number("Monitor", name, flops, open_low=True)
                 if tokens_per_step is None or peak_flops is None:
-                    raise FzeroError(f"Monitor: {name} is for MFU, which needs tokens_per_step and peak_flops")
+                    raise FzeroError(
+                        f"Monitor: {name} is for MFU, which needs tokens_per_step and peak_flops"
+                    )
         self._batch_size, self._tokens_per_step = batch_size, tokens_per_step
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
         self._mfu_per_rate = 0.0  # the MFU at one token a second

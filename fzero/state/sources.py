@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import cast
@@ -14,15 +15,17 @@ from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred, computed, is_streamed
 from fzero.layout.formulas import Formula
 from fzero.layout.tree import Leaf
-from fzero.layout.units import Unit
+from fzero.layout.units import Segment, Unit
 from fzero.lowering.plan import Plan
 from fzero.state.found import Found
+from fzero.state.scatter import scatter, waves
 from fzero.state.store import Store
 from fzero.state.traits import check_traits
 from fzero.storage.device import HOST, seeded
 from fzero.storage.slab import CHUNK
 
 Initializer = Callable[[str, Tensor], object]
+Reader = Callable[[int, int], Tensor]  # gives a flat range of a leaf
 
 
 @dataclass
@@ -34,7 +37,9 @@ class Sources:
     seed: int
     found: Found | None
     initializer: Initializer | None
-    _replaced: list[str] = field(default_factory=list)  # leaves that did not get their constructor's values
+    skipped: set[str] = field(default_factory=set)  # paths that the caller fills
+    # Leaves that did not get their constructor's values, and whether that is sure.
+    _replaced: dict[str, bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         stored = self.found.tensors if self.found else {}
@@ -80,6 +85,22 @@ class Sources:
         console = Console(stderr=True)
         return track(plan.units, "Loading weights", console=console) if console.is_terminal else plan.units
 
+    def make(self, store: Store) -> None:
+        """Writes the masters of the leaves that are on the meta device. All ranks call it."""
+        plan, wanted = store.plan, self.metas - self.skipped
+        for wave in waves((x for x in plan.tree.leaves if x.path in wanted and x.numel), plan.world_size):
+            whole = None
+            with store.topology.control.together():
+                if own := wave.get(plan.rank):
+                    whole = computed(self._make(own)).detach().reshape(-1)
+                    unit, segment = plan.locations[own.path]
+                    if store.topology.alone:  # an offloaded leaf then never has to fit on the device
+                        _write(store, unit, segment, _reader(whole))
+                        continue
+                    whole = whole.to(store.device, store.master(unit).dtype).contiguous()
+            for maker, leaf in wave.items():
+                scatter(store, leaf, maker, whole if maker == plan.rank else None)
+
     def broadcast(self, store: Store, unit: Unit) -> dict[str, Tensor]:
         """Rank 0's flat values for the unit's leaves that have no other source. All ranks call it."""
         given = [s for s in unit.segments if self._is_given(s.leaf.path)]
@@ -94,33 +115,30 @@ class Sources:
         return {s.leaf.path: s.view(flat) for s in given}
 
     def _is_given(self, path: str) -> bool:
-        return not (path in self.metas or is_streamed(self.tensors[path]))
+        return not (path in self.metas or path in self.skipped or is_streamed(self.tensors[path]))
 
     def fill(self, store: Store, unit: Unit, given: dict[str, Tensor]) -> None:
-        """Writes this rank's part of the unit, a chunk at a time."""
-        for segment, part in unit.pieces(unit.owned):
-            read = self._reader(segment.leaf, given)
-            for start in range(part.start, part.stop, CHUNK):
-                stop = min(start + CHUNK, part.stop)
-                store.master(unit).put(range(start, stop), read(start - segment.start, stop - segment.start))
-        store.cast_weights([unit])
-        if self._replaced and unit is store.plan.units[-1]:
-            more = f" and {len(self._replaced) - 8} more" if len(self._replaced) > 8 else ""
+        """Writes the rest of this rank's part of the unit, after `make`."""
+        for segment, _ in unit.pieces(unit.owned):
+            if (path := segment.leaf.path) not in self.metas and path not in self.skipped:
+                _write(store, unit, segment, _reader(given.get(path, self.tensors[path])))
+        if any(segment.leaf.path not in self.skipped for segment in unit.segments):
+            store.cast_weights([unit])
+
+    def warn(self, store: Store) -> None:
+        """Names the leaves that any rank has found to lack their constructor's values. All ranks call it."""
+        replaced = dict(ChainMap(*store.topology.control.exchange(self._replaced)))
+        paths = sorted(
+            (path for path in store.plan.locations if path in replaced), key=lambda x: not replaced[x]
+        )
+        if paths:
+            more = f" and {len(paths) - 8} more" if len(paths) > 8 else ""
             warnings.warn(
-                f"fzero: an __init__ seems to initialise {self._replaced[:8]}{more}, but on the meta device "
+                f"fzero: an __init__ seems to initialise {paths[:8]}{more}, but on the meta device "
                 "its values are lost, and the layers' defaults are used; move that code to a "
                 "reset_parameters method of the same module, or pass initializer=",
-                stacklevel=3,
+                stacklevel=4,
             )
-
-    def _reader(self, leaf: Leaf, given: dict[str, Tensor]) -> Callable[[int, int], Tensor]:
-        tensor = (
-            self._make(leaf) if leaf.path in self.metas else given.get(leaf.path, self.tensors[leaf.path])
-        )
-        if isinstance(tensor, Deferred) and (read := tensor.term.reader()):
-            return read
-        flat = computed(tensor).reshape(-1)
-        return lambda start, stop: flat[start:stop]
 
     def _make(self, leaf: Leaf, default: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         # The tensor starts as a value that no initialiser gives, so that what it leaves out shows.
@@ -153,10 +171,25 @@ class Sources:
         before = times_written(blank)
         tensor = initialize(blank)
         if leaf.origin.meta_writes > times_written(blank) - before:
-            self._replaced.insert(0, leaf.path)  # this sign is the surer one, so it is named first
+            self._replaced[leaf.path] = True
         elif leaf.origin.set_in_constructor:
-            self._replaced.append(leaf.path)
+            self._replaced[leaf.path] = False
         return tensor
+
+
+def _write(store: Store, unit: Unit, segment: Segment, read: Reader) -> None:
+    """Writes this rank's part of a leaf's masters, a chunk at a time."""
+    part = segment.within(unit.owned)
+    for start in range(part.start, part.stop, CHUNK):
+        stop = min(start + CHUNK, part.stop)
+        store.master(unit).put(range(start, stop), read(start - segment.start, stop - segment.start))
+
+
+def _reader(tensor: Tensor) -> Reader:
+    if isinstance(tensor, Deferred) and (read := tensor.term.reader()):
+        return read
+    flat = computed(tensor).reshape(-1)
+    return lambda start, stop: flat[start:stop]
 
 
 def _is_blank(tensor: Tensor, blank: float | None) -> bool:

@@ -8,14 +8,14 @@ import sys
 import threading
 import time
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
 import torch
 
 import fzero as fz
-from fzero.checkpoint import directory, files, manifest, saving
+from fzero.checkpoint import directory, files, manifest, saving, visibility
 from fzero.comm.collectives import traffic
 from tests import reference
 from tests.checkpoint.runs import advance, barrier, chain, failure, flip, fresh, trained, views
@@ -223,8 +223,10 @@ def test_python_waits_for_a_background_save_and_prints_its_error(tmp_path):
     )
 
 
+@contextmanager
 def short_patience():
-    return mock.patch.object(saving, "_PATIENCE", 0.2)
+    with mock.patch.object(saving, "_PATIENCE", 0.2), mock.patch.object(visibility, "CACHED_SECONDS", 0.2):
+        yield
 
 
 def save_with_own_tags(root, stage, tag_check):

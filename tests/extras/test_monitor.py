@@ -164,7 +164,7 @@ def test_tensorboard_shows_one_curve_after_a_resume_and_an_earlier_run_apart(tmp
 
 def test_samples_a_second_cover_the_steps_since_the_last_print(monkeypatch, capsys):
     clock = [0.0]
-    monkeypatch.setattr("fzero.extras.monitor.time", types.SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("fzero.extras.throughput.time", types.SimpleNamespace(monotonic=lambda: clock[0]))
 
     def takes(params, seconds):
         clock[0] += float(seconds)
