@@ -92,7 +92,7 @@ def resume(
     """The state of the newest checkpoint in `dir`, or if there is none that of `init`. All ranks call it.
 
     It gives what `load(dir, init(tx, params), missing_ok=True)` gives, but never makes or reads the first
-    values of a leaf that the checkpoint holds, and needs no room for a second state. The keywords are `init`'s.
+    values of a leaf that the checkpoint holds, and needs no second state. The keywords are `init`'s.
 
     >>> tx = fz.adam(0.1)
     >>> _ = fz.save("run", fz.resume("run", tx, {"w": torch.ones(2)}), extra={"epoch": 3})

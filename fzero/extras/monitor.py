@@ -45,8 +45,8 @@ class Monitor:
     `csv` are directories that get every step; a resumed run continues them from its checkpoint. With
     `batch_size` (global), logs count samples rather than steps, and prints give samples a second.
 
-    `tokens_per_step` (global, or a function of a step's metrics) adds tokens a second, and `peak_flops` (of one
-    device) adds MFU. `flops_per_token` is by default 6 for each trained weight and 4 for each frozen one.
+    `tokens_per_step` (global, or a function of a step's metrics) adds tokens a second, and `peak_flops` (of
+    one device) adds MFU. `flops_per_token` is by default 6 for each trained weight and 4 for each frozen one.
     `callback(scalars, step)` gets a dict for each step, in order, as `wandb.log` takes it.
 
     >>> tx = fz.sgd(0.25)
@@ -190,7 +190,7 @@ class Monitor:
 
     def _rewind(self, calls: int) -> None:
         """Clears the logs of what came after step `calls`, if the run has gone back to it."""
-        if self._writers and calls < self._reached:
+        if (self._writers or self.callback) and calls < self._reached:
             self.flush()
             self._tell_writers(calls, lambda writer: writer.rewind(self._samples(calls)))
         self._reached = calls
