@@ -3,9 +3,10 @@
 import os
 import re
 import sys
+import threading
 from collections import OrderedDict
-from collections.abc import Callable, Container
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Container, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial, wraps
 from operator import attrgetter
@@ -26,6 +27,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _C: Any = torch._C  # its stubs leave most of these out
 shares_memory: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 times_written: Callable[[Tensor], int] = attrgetter("_version")
+holders: Callable[[Tensor], int] = _C.TensorBase._use_count  # references to it from C++, such as autograd's
 copy_on_write: Callable[[Tensor], Tensor] = torch._lazy_clone
 make_subclass, make_wrapper_subclass = Tensor._make_subclass, Tensor._make_wrapper_subclass
 no_torch_function, without_torch_function = _C._disabled_torch_function_impl, _C.DisableTorchFunctionSubclass
@@ -101,6 +103,26 @@ def profiled(name: str) -> AbstractContextManager[object]:
     if torch.autograd.profiler._is_profiler_enabled:
         return torch.profiler.record_function(f"fzero::{name}")
     return _UNPROFILED
+
+
+@contextmanager
+def before_compiling(callback: Callable[[], None]) -> Iterator[None]:
+    """In this block, this thread's torch.compile calls `callback` whenever it is about to trace."""
+    if "torch._dynamo" not in sys.modules:
+        yield
+        return
+    handler, thread = torch._dynamo.callback_handler, threading.get_ident()
+
+    def start(_: object) -> None:
+        if threading.get_ident() == thread:
+            callback()
+
+    handler.register_start_callback(start)
+    try:
+        yield
+    finally:
+        with suppress(ValueError):  # torch.compiler.reset has removed it
+            handler.remove_start_callback(start)
 
 
 def torch_node(kind: type) -> tuple[Callable[[Any], Any], Callable[[Any, Any], Any]] | None:

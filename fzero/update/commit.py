@@ -96,6 +96,8 @@ def update(handles: Sequence[GradHandle], retire: Callable[[], None]) -> list[Me
             for each in prepared:
                 each.rehearse()
             check_skip_limit(stores, counters, verdict)
+            for store in stores:
+                store.settle()
         for store in stores:
             store.broken = "an update stopped half-way through it"
         for grads, rest, run_kernels, advanced in zip(handles, prepared, kernels, counters, strict=True):
