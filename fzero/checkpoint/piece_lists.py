@@ -61,8 +61,8 @@ def loads(text: bytes) -> Any:
     body = json.loads(b"".join([*parts, text[taken:]]))
     tensors = body.get("tensors") if isinstance(body, dict) else None
     for record in tensors if isinstance(tensors, list) else ():
-        if isinstance(record, dict) and isinstance(name := record.get("pieces"), str):
-            record["pieces"] = lists.pop(name, name)
+        if isinstance(record, dict) and isinstance(pieces := record.get("pieces"), str):
+            record["pieces"] = lists.pop(pieces, pieces)
     return json.loads(text) if lists else body  # what is left lay elsewhere, as in the caller's `extra`
 
 
