@@ -106,7 +106,7 @@ def _merged(model: Any) -> Any:
             "with hf.from_pretrained(base, peft=adapter) and no quantization_config, and merge that"
         )
     # peft would compare the addresses of tied embeddings, and these have none.
-    base = model.get_base_model()
+    base: Any = model.get_base_model()
     base.config = config = copy.deepcopy(base.config)  # the caller's model has the same object
     if was_tied := getattr(config, "tie_word_embeddings", False):
         config.tie_word_embeddings = False
