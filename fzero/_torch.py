@@ -255,7 +255,9 @@ def lazy_gloo(store: dist.Store, rank: int, size: int, timeout: timedelta) -> An
     gloo: Any = dist.ProcessGroupGloo
     options, interface = gloo._Options(), os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     create = partial(gloo.create_device, interface=interface) if interface else gloo.create_default_device
-    options._devices, options._timeout, options._threads = [create(lazy_init=True)], timeout, 1
+    # Only Linux's TCP transport can wait. With the others, all pairs connect at once.
+    lazy = sys.platform == "linux" and os.environ.get("GLOO_DEVICE_TRANSPORT", "TCP") == "TCP"
+    options._devices, options._timeout, options._threads = [create(lazy_init=lazy)], timeout, 1
     return gloo(store, rank, size, options)
 
 

@@ -298,7 +298,9 @@ def scale_into_(dst: Tensor, src: Tensor, weight: Scalar, *, add: bool, backend:
     >>> total
     tensor([2., 3.])
     """
-    dst, src, device = as_real(dst), as_real(src), dst.device
+    device = dst.device
+    if dst.is_complex() or src.is_complex():
+        dst, src = as_real(dst), as_real(src)
     if not (
         dst.numel() == src.numel() and device == src.device and dst.is_contiguous() and src.is_contiguous()
     ):

@@ -35,7 +35,7 @@ class Task:
     start: Callable[[], Any]
     drop: Callable[[Any], None] = lambda ticket: None
     nbytes: int = 0  # above 0 if the task may start early: what it holds until it is reached
-    prepare: Callable[[], None] = lambda: None  # local work, done when the task is next to start
+    prepare: Callable[[], None] | None = None  # local work, done when the task is next to start
 
 
 def merge(orders: Iterable[Sequence[int]]) -> Order:
@@ -156,7 +156,7 @@ class Agenda:
         return self._guarded(self._reach, code)
 
     def _reach(self, code: int) -> Any:
-        self.note(code)
+        self._trace.append(code)
         if code not in islice(self._order, self._cursor, None):
             self._walk(len(self._order))
             self._ask(code)
@@ -240,7 +240,8 @@ class Agenda:
         while self.budget and self._ahead < len(self._order):
             task = self._tasks[self._order[self._ahead]]
             if self._booked + task.nbytes > self.budget:
-                task.prepare()
+                if task.prepare:
+                    task.prepare()
                 return
             if task.nbytes:
                 self._tickets[self._ahead] = self._start(task)

@@ -3,7 +3,6 @@
 import math
 import weakref
 from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, cast
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from fzero.comm import job
 from fzero.comm.channel import Channel
+from fzero.comm.reader import Reader
 from fzero.comm.signals import Signals
 from fzero.comm.transports import Pairwise
 from fzero.errors import FzeroError
@@ -24,7 +24,7 @@ from fzero.storage.swap import PAGE_BYTES
 
 _SMALL = 1 << 18  # bytes, below which sending a tensor is as quick as signalling that it can be read
 # One thread reads for all groups of a channel, in the order in which the collectives were started.
-_readers: weakref.WeakKeyDictionary[Channel, ThreadPoolExecutor] = weakref.WeakKeyDictionary()
+_readers: weakref.WeakKeyDictionary[Channel, Reader] = weakref.WeakKeyDictionary()
 
 
 def least_shared() -> float:
@@ -48,7 +48,7 @@ class SharedMemory(Pairwise):
     def __init__(self, channel: Channel, *groups: dist.ProcessGroup) -> None:
         super().__init__(channel, *groups)
         if channel not in _readers:
-            _readers[channel] = ThreadPoolExecutor(1, "fzero-reader")
+            _readers[channel] = Reader()
         self._reader, self._least = _readers[channel], least_shared()
         self._arenas: list[PeerArena] = []  # by rank
 
@@ -127,31 +127,38 @@ class SharedMemory(Pairwise):
             return super().all_reduce(tensor, op)
         flat = tensor.view(-1)
 
-        def read(own: Tensor, others: list[Tensor]) -> None:
-            total, parts = own.tensor_split(self.size)[self.rank], flat.tensor_split(self.size)
+        def add(own: Tensor, others: list[Tensor]) -> None:
+            total = own.tensor_split(self.size)[self.rank]
             for other in others:
                 total += other.tensor_split(self.size)[self.rank]
-            self._signals.meet()
-            parts[self.rank].copy_(total)
+
+        def collect(own: Tensor, others: list[Tensor]) -> None:
+            parts = flat.tensor_split(self.size)
+            parts[self.rank].copy_(own.tensor_split(self.size)[self.rank])
             for peer, other in zip(self._peers(), others, strict=True):
                 parts[peer].copy_(other.tensor_split(self.size)[peer])
 
-        return self._share(flat, read)
+        return self._share(flat, add, collect)
 
-    def _share(self, tensor: Tensor, read: Callable[[Tensor, list[Tensor]], None]) -> Wait:
-        """Runs `read` on this rank's `tensor` and on its peers', and ends once they have done the same."""
+    def _share(self, tensor: Tensor, *passes: Callable[[Tensor, list[Tensor]], None]) -> Wait:
+        """Runs each pass on this rank's `tensor` and on its peers', and waits until they have done so too."""
         arena = own_arena()
         if arena.offset_of(tensor) is None:
             tensor = arena.allocate(len(tensor), tensor.dtype).copy_(tensor)
 
         def run() -> None:
-            offsets, form = (
-                self._signals.meet(cast(int, arena.offset_of(tensor))),
-                (len(tensor), tensor.dtype),
-            )
-            with torch.inference_mode():
-                read(tensor, [self._arenas[peer].window(offsets[peer], *form) for peer in self._peers()])
-            self._signals.meet()
+            offsets = self._signals.meet(cast(int, arena.offset_of(tensor)))
+            form, meetings = (len(tensor), tensor.dtype), len(passes)
+            try:
+                others = [self._arenas[peer].window(offsets[peer], *form) for peer in self._peers()]
+                for read in passes:
+                    with torch.inference_mode():
+                        read(tensor, others)
+                    meetings -= 1
+                    self._signals.meet()
+            finally:
+                for _ in range(meetings):  # after an error, or later messages would pair up wrongly
+                    self._signals.meet()
 
         return self._submit(run)
 

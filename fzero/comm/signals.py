@@ -2,6 +2,7 @@
 
 import os
 import select
+import stat
 import struct
 import weakref
 from collections import deque
@@ -30,7 +31,11 @@ class Signals:
 
     def connect(self, pids: Sequence[int], fds: Sequence[int]) -> None:
         for pid, fd in zip(pids, fds, strict=True):
-            self._opened.append(outbox := os.open(f"/proc/{pid}/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK))
+            outbox = os.open(f"/proc/{pid}/fd/{fd}", os.O_WRONLY | os.O_NONBLOCK)
+            if not stat.S_ISFIFO(os.fstat(outbox).st_mode):  # an interrupted peer may have reused the number
+                os.close(outbox)
+                raise FileNotFoundError(f"process {pid} has closed its pipe")
+            self._opened.append(outbox)
             self._opened.append(process := os.pidfd_open(pid))  # readable once it has ended
             self._outboxes.append(outbox)
             self._received.append(deque())
@@ -56,6 +61,7 @@ class Signals:
     def _receive(self) -> None:
         ready = dict(self._poll.poll(min(1000 * self._timeout, 2**31 - 1)))
         if self._inbox not in ready:
+            self._hung_up = True
             raise RuntimeError("A process of this host has ended" if ready else "Timed out on this host")
         for rank, number in _MESSAGE.iter_unpack(os.read(self._inbox, 256 * _MESSAGE.size)):
             if rank == _HUNG_UP:

@@ -72,7 +72,7 @@ class Transport:
         return self._channel.start(self._group, partial(collective, *args, group=self._group, async_op=True))
 
     def _shard(self, whole: Tensor, rank: int) -> Tensor:
-        size = len(whole) // self.size
+        size = whole.shape[0] // self.size
         return whole[rank * size : (rank + 1) * size]
 
 

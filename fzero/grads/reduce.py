@@ -27,6 +27,8 @@ class _InFlight(NamedTuple):
     buffer: Tensor  # the bucket, and the transport's scratch: both go back to the pool afterwards
     scratch: Tensor
     add: bool  # the slab already holds an earlier sum
+    goes_on: bool  # the slab is then summed across replicas, during backward
+    urgent: bool  # it holds borrowed memory, or holds up that sum
 
 
 def _reals(flat: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ class Reducer:
                 self._sink(unit).clear(unit)
             elif unit in self._hybrid and unit not in self._across_replicas:
                 total, replicas = self._sink(unit).read(unit), self._store.topology.replicas(unit)
-                self._launch(_InFlight(unit, replicas.all_reduce(total), total, total, total[:0], add=False))
+                self._launch(unit, replicas.all_reduce(total), total, total, total[:0], add=False)
         self._wait()
         for wait in self._across_replicas.values():
             wait()
@@ -89,30 +91,26 @@ class Reducer:
             # The first sum can go straight to a slab on the device, unless that slab is the bucket itself.
             direct = not (add or how.in_place or how.offloaded) and how.dtype == unit.policy.grad_dtype
             total = self._on_device.read(unit) if direct else total
-            scratch = self._pool.take(group.scratch_size(flat, in_place=not direct), how.dtype)
+            if size := group.scratch_size(flat, in_place=not direct):
+                scratch = self._pool.take(size, how.dtype)
             wait = group.reduce_scatter(_reals(flat), _reals(total) if direct else None, _reals(scratch))
         elif how.collective == "all_reduce_rows":
             wait = group.all_reduce_rows(unit.segments[0].view(flat).flatten(1))
         else:
             wait = group.all_reduce(flat)
         self.buckets.sent.add(unit)
-        self._launch(_InFlight(unit, wait, total, flat, scratch, add))
+        self._launch(unit, wait, total, flat, scratch, add)
         if group.alone or not self._plan.sharding.overlap:
             self._land(len(self._in_flight))
 
-    def _launch(self, reduction: _InFlight) -> None:
-        self._in_flight.append(reduction)
-        while sum(map(self._urgent, self._in_flight)) > _IN_FLIGHT:
+    def _launch(
+        self, unit: Unit, wait: Wait, total: Tensor, buffer: Tensor, scratch: Tensor, add: bool
+    ) -> None:
+        goes_on = self.last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
+        urgent = goes_on or self._pool.owns(buffer) or scratch.numel() > 0
+        self._in_flight.append(_InFlight(unit, wait, total, buffer, scratch, add, goes_on, urgent))
+        while sum([each.urgent for each in self._in_flight]) > _IN_FLIGHT:
             self._land(1)
-
-    def _urgent(self, reduction: _InFlight) -> bool:
-        """Whether it holds borrowed memory, or holds up a sum across replicas."""
-        borrows = self._pool.owns(reduction.buffer) or len(reduction.scratch) > 0
-        return borrows or self._goes_on(reduction.unit)
-
-    def _goes_on(self, unit: Unit) -> bool:
-        """Whether the unit is summed across its replicas during backward."""
-        return self.last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
 
     def _land(self, count: int) -> None:
         """Waits for the oldest reductions, and stores their sums."""
@@ -128,7 +126,7 @@ class Reducer:
             self._across_replicas[unit]()
             topology.replicas(unit).all_reduce(reduction.total)()
         self._sink(unit).store(unit, reduction.total, reduction.buffer, reduction.add)
-        if self._goes_on(unit) and unit not in self._across_replicas:
+        if reduction.goes_on and unit not in self._across_replicas:
             self._across_replicas[unit] = topology.replicas(unit).all_reduce(self._on_device.read(unit))
 
     def _wait(self) -> None:

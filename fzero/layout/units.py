@@ -94,12 +94,12 @@ class Unit:
     def divided(self) -> bool:
         return len(self.owned) < self.numel
 
-    @property
+    @cached_property
     def lazy(self) -> bool:
         """Whether its weights are sharded, and so reach the loss as lazy tensors."""
         return isinstance(self.policy.spec.params, Sharded)
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.numel * self.policy.dtype.itemsize
 

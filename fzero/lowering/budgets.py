@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
-from fzero.layout.spec import Sharded, disk_of
+from fzero.layout.spec import Sharded, disk_of, sharded_parts
 from fzero.layout.tree import Leaf
 from fzero.layout.units import Unit, UnitPolicy, layer_of
 from fzero.transforms.sharding import Sharding
@@ -41,7 +41,13 @@ def _largest_block(units: Sequence[Unit]) -> int:
 def unit_capacity(policy: UnitPolicy, model_numel: int) -> int:
     """Units are small beside the model, so that the few in flight cost little memory."""
     least = 1 if isinstance(policy.spec.params, Sharded) else 1 << 16
-    return min(max(model_numel // 32, least), 1 << 22 if disk_of(policy.spec) else 1 << 26)
+    if disk_of(policy.spec):
+        most = 1 << 22
+    elif any(part.memory for part in sharded_parts(policy.spec)):
+        most = 1 << 26  # whoever offloads is short of room
+    else:
+        most = 1 << 27
+    return min(max(model_numel // 32, least), most)
 
 
 def whole_blocks(leaves: Sequence[Leaf], policies: Mapping[str, UnitPolicy]) -> dict[str, str]:

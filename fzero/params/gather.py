@@ -27,11 +27,10 @@ class Gatherer:
     def __init__(self, store: Store, agenda: Agenda) -> None:
         self._store, self._agenda, self._pool = store, agenda, store.gather_pool
         self._groups = {unit: store.topology.shards(unit) for unit in store.plan.units if unit.lazy}
-        self.mapped = map_units(store, self._groups)
-        self._codes = {
-            u: agenda.add(Task(partial(self._start, u), self._drop, u.nbytes, partial(self._prepare, u)))
-            for u in self._groups
-        }
+        # This rank's shard of each unit, or None if it is offloaded.
+        self._shards = {unit: store.weights(unit).view(unit.owned, store.device) for unit in self._groups}
+        self.mapped = map_units(store, self._groups, self._shards)
+        self._codes = {unit: agenda.add(self._task(unit)) for unit in self._groups}
         agenda.budget = max(agenda.budget, store.plan.budgets.prefetch_bytes)
         # Least recently used first. It depends on this rank's own uses alone, never on the agenda's list.
         self._resident: dict[Unit, Tensor] = {}
@@ -60,7 +59,7 @@ class Gatherer:
 
     def close(self) -> None:
         self.release()
-        self._closed, self.mapped = True, {}
+        self._closed, self.mapped, self._shards = True, {}, {}
         del self._store, self._agenda  # a lazy tensor that escaped must not keep the state alive
         if self._holding or self._pool.lent_bytes:
             self._pool.clear()
@@ -79,7 +78,8 @@ class Gatherer:
     def _lend(self, unit: Unit) -> bool:
         """The state's own memory is never lent: a stray write would last, and an update would show."""
         self._lent.add(unit)
-        return self._pool.owns(self._resident[unit])
+        is_own_slab = self._groups[unit].alone and self._shards[unit] is not None
+        return not (is_own_slab or unit in self.mapped)
 
     def _evict(self, unit: Unit) -> None:
         flat = self._resident.pop(unit)
@@ -89,16 +89,22 @@ class Gatherer:
         self._pool.give(flat)
 
     def _make_room(self, unit: Unit, needed: set[Hashable]) -> None:
-        held = unit.nbytes + sum(other.nbytes for other in self._resident)
+        held = sum([other.nbytes for other in (unit, *self._resident)])
         for other in list(self._resident)[:-1]:  # the last one stays, as a layer may span two units
             if held > self._store.plan.budgets.resident_bytes and other not in needed:
                 held -= other.nbytes
                 self._evict(other)
 
+    def _task(self, unit: Unit) -> Task:
+        # A gather cannot start before the shard is loaded, so loading runs one unit further ahead.
+        loads_ahead = self._shards[unit] is None and unit.shards > 1
+        prepare = partial(self._load_ahead, unit) if loads_ahead else None
+        return Task(partial(self._start, unit), self._drop, unit.nbytes, prepare)
+
     def _start(self, unit: Unit) -> _Arriving:
         if unit in self.mapped:
             return _Arriving(self.mapped[unit].flat, no_wait)
-        group, shard = self._groups[unit], self._device_shard(unit)
+        group, shard = self._groups[unit], self._shards[unit]
         if shard is not None and group.alone:
             return _Arriving(shard, no_wait)
         if shard is not None:
@@ -111,19 +117,13 @@ class Gatherer:
             loading.wait()
         return _Arriving(loading.flat, group.all_gather(loading.flat))
 
-    def _device_shard(self, unit: Unit) -> Tensor | None:
-        slab = self._store.weights(unit)
-        return slab.view(slab.span, self._store.device)
-
     def _load(self, unit: Unit) -> _Arriving:
         """Starts to bring this rank's offloaded shard to its place in a whole unit."""
         flat, slab = self._pool.take(unit.numel, unit.policy.dtype), self._store.weights(unit)
         return _Arriving(flat, slab.read(slab.span, cut(flat, range(unit.numel), slab.span)))
 
-    def _prepare(self, unit: Unit) -> None:
-        # A gather cannot start before the shard is loaded, so loading runs one unit further ahead.
-        offloaded = self._store.plan.offloads and self._device_shard(unit) is None
-        if offloaded and unit.shards > 1 and unit not in self._loading:
+    def _load_ahead(self, unit: Unit) -> None:
+        if unit not in self._loading:
             self._loading[unit] = self._load(unit)
 
     def _drop(self, arriving: _Arriving) -> None:

@@ -13,14 +13,16 @@ from fzero.state.store import Store
 from fzero.storage.mosaic import Mosaic
 
 
-def map_units(store: Store, groups: Mapping[Unit, Group]) -> dict[Unit, Mosaic]:
+def map_units(
+    store: Store, groups: Mapping[Unit, Group], own: Mapping[Unit, Tensor | None]
+) -> dict[Unit, Mosaic]:
     """Those of the units that can be mapped. All ranks call it, once a vote has opened their call.
 
     No rank writes its shards from then until the vote before an update, so reading them takes no signals.
     """
     shards: dict[Group, dict[Hashable, Tensor]] = defaultdict(dict)
     for unit, group in groups.items():
-        if group.arena and (shard := store.weights(unit).view(unit.owned, store.device)) is not None:
+        if group.arena and (shard := own[unit]) is not None:
             shards[group][unit] = shard
     kept = store.derived(_kept)
     mosaics = {unit: x for group in shards for unit, x in group.map_shards(shards[group], kept).items()}

@@ -206,6 +206,11 @@ def store_of(state: TrainState) -> Store:
         state._store, state._parts = store, {}
     if fault := state._store.fault:
         raise FzeroError(f"this state cannot be used: {fault}. Load a checkpoint into a new state")
+    if (arena := state._store.topology.arena) and arena.inherited:
+        raise FzeroError(
+            "this state lies in memory that the ranks share, where a forked process would see it change; "
+            "fork with a copy from fz.full_params, or set FZERO_COLLECTIVES=pairwise"
+        )
     return state._store
 
 

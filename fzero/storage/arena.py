@@ -23,8 +23,8 @@ from fzero.layout.units import round_up
 from fzero.storage.swap import PAGE_BYTES
 
 _SIZE = 1 << 62  # No offset is ever used twice, so what a peer has mapped cannot come to mean something else.
-_WINDOWS = 1024  # kept for each peer. Linux allows a process about 65,000 mappings
-READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_WINDOWS = 512  # kept for each peer. Linux allows a process about 65,000 mappings
+READ_WRITE = 0b11  # PROT_READ and PROT_WRITE, which Windows' mmap lacks
 
 
 @cache
@@ -80,6 +80,11 @@ class Arena:
         self._end, self._lock = 0, threading.Lock()
         self._offsets: dict[int, int] = {}  # of each allocation, by its address
 
+    @property
+    def inherited(self) -> bool:
+        """Whether this process is a forked child of the owner, such as a loader's worker."""
+        return os.getpid() != self.address.pid
+
     def allocate(self, numel: int, dtype: torch.dtype, start: int = 0) -> Tensor:
         """Flat zeros, which begin as far into a page as element `start` of a larger tensor would."""
         lead, nbytes = start * dtype.itemsize % PAGE_BYTES, numel * dtype.itemsize
@@ -99,7 +104,7 @@ class Arena:
 
     def _free(self, address: int, size: int) -> None:
         del self._offsets[address]
-        if os.getpid() == self.address.pid:  # a forked child, such as a loader's worker, must leave it alone
+        if not self.inherited:
             libc().madvise(address, size, mmap.MADV_REMOVE)
 
 

@@ -22,6 +22,14 @@ class Shard(NamedTuple):
     offset: int
 
 
+class _Edge(NamedTuple):
+    """Bytes of a mosaic that are a copy of those at `offset` in an arena."""
+
+    part: slice
+    fd: int
+    offset: int
+
+
 class Mosaic:
     """`flat` shows the shards as they are now, except in the pages where two meet, which `refresh` copies.
 
@@ -37,7 +45,8 @@ class Mosaic:
         with torch.inference_mode(False):
             self.flat = memory.view(dtype)
         self._mapped = np.zeros(round_up(total, PAGE_BYTES) // PAGE_BYTES, bool)  # by page
-        self._edges: list[tuple[int, list[memoryview], int]] = []  # the arguments of `os.preadv`
+        self._bytes = memory.numpy().data
+        self._edges: list[_Edge] = []
         for index, (arena, offset) in enumerate(shards):
             start, stop = index * size, (index + 1) * size
             first, last = round_up(start, PAGE_BYTES), stop // PAGE_BYTES * PAGE_BYTES
@@ -49,19 +58,23 @@ class Mosaic:
                 edges = [(start, first), (last, stop)]
             else:
                 edges = [(start, stop)]
-            self._edges += [(arena.fd, [memory[a:b].numpy().data], origin + a) for a, b in edges if a < b]
+            self._edges += [_Edge(slice(a, b), arena.fd, origin + a) for a, b in edges if a < b]
 
     def refresh(self) -> None:
         for edge in self._edges:
-            os.preadv(*edge)
+            os.preadv(edge.fd, [self._bytes[edge.part]], edge.offset)
 
     def undo_writes(self) -> range:
         """Makes pages that were written to show the shards again. Returns the elements of the first."""
         with open("/proc/self/pagemap", "rb", buffering=0) as file:
             entries = os.pread(file.fileno(), 8 * len(self._mapped), self._address // PAGE_BYTES * 8)
         flags = np.frombuffer(entries, np.uint64) >> 61
-        written = np.flatnonzero(self._mapped & ((flags == _PRESENT) | (flags == _SWAPPED)))
-        if not len(written):
+        written = list(np.flatnonzero(self._mapped & ((flags == _PRESENT) | (flags == _SWAPPED))))
+        for edge in self._edges:
+            copy = self._bytes[edge.part].tobytes()
+            if copy != os.pread(edge.fd, len(copy), edge.offset):
+                written.append(edge.part.start // PAGE_BYTES)
+        if not written:
             return range(0)
         libc().madvise(self._address, self.flat.nbytes, mmap.MADV_DONTNEED)
         self.refresh()

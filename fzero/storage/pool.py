@@ -34,10 +34,15 @@ class Pool:
         self._lent: dict[int, tuple[Tensor, Tensor]] = {}  # by id: each buffer, and the bytes behind it
 
     def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        if torch.is_inference_mode_enabled():
+            with torch.inference_mode(False):
+                return self.take(numel, dtype)
         nbytes = numel * dtype.itemsize
-        with torch.inference_mode(False):
+        if self.keeps and nbytes:
             raw = self._reuse(nbytes)
-            buffer = raw[:nbytes].view(dtype) if nbytes else raw.new_empty(0, dtype=dtype)
+            buffer = raw[:nbytes].view(dtype)
+        else:
+            buffer = raw = torch.empty(numel, dtype=dtype, device=self.device)
         self._lent[id(buffer)] = (buffer, raw)
         self.lent_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.lent_bytes)
@@ -49,15 +54,15 @@ class Pool:
     def give(self, *buffers: Tensor) -> None:
         """Takes buffers back once nothing reads or writes them. Other tensors are passed over."""
         for buffer in buffers:
-            if self.owns(buffer):
+            if id(buffer) in self._lent:
                 _, raw = self._lent.pop(id(buffer))
                 self.lent_bytes -= buffer.nbytes
-                if self.keeps and len(raw):
+                if self.keeps and raw.numel():
                     self._free.append(raw)
 
     def disown_if_viewed(self, buffer: Tensor) -> None:
         """Comes before `give`, for a buffer of which others may still hold views: it is then not reused."""
-        if self.owns(buffer) and memory_users(buffer) > len(self._lent[id(buffer)]):
+        if self.keeps and self.owns(buffer) and memory_users(buffer) > 2:  # itself, and its raw bytes
             self._lent[id(buffer)] = (buffer, buffer[:0])
 
     def clear(self) -> None:
@@ -65,14 +70,12 @@ class Pool:
         self._free, self._lent, self.lent_bytes = [], {}, 0
 
     def _reuse(self, nbytes: int) -> Tensor:
-        if not self.keeps or not nbytes:
-            return torch.empty(nbytes, dtype=torch.uint8, device=self.device)
-        self._free.sort(key=len)
+        self._free.sort(key=Tensor.numel)
         for index, raw in enumerate(self._free):
-            if nbytes <= len(raw) <= 4 * nbytes:
+            if nbytes <= raw.nbytes <= 4 * nbytes:
                 return self._free.pop(index)
         # The new buffer can serve whatever a slightly smaller one served.
-        if smaller := [index for index, raw in enumerate(self._free) if nbytes / 4 <= len(raw) < nbytes]:
+        if smaller := [index for index, raw in enumerate(self._free) if nbytes / 4 <= raw.nbytes < nbytes]:
             del self._free[smaller[-1]]
         if self._arena:
             return self._arena.allocate(nbytes, torch.uint8)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import subprocess
 import sys
 from unittest import mock
 
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 import fzero as fz
-from fzero.comm import shared_memory
+from fzero.comm import reader, shared_memory
 from fzero.state.train_state import store_of
 from fzero.storage.arena import Arena, own_arena
 from tests import reference as ref
@@ -144,6 +145,59 @@ def check_freed():
 def test_a_dropped_state_gives_its_memory_back(ranks, monkeypatch):
     monkeypatch.setenv("FZERO_COLLECTIVES", "")
     ranks(2, check_freed)
+
+
+def check_failed_read():
+    tx = chain(2)
+    step = fz.make_step(tx, lambda params, number: loss_of(params, number, fz.rank()))
+    expected = fz.full_params(step(fz.init(tx, weights()), 0)[0])
+    state = fz.init(tx, weights())
+    peer = store_of(state).topology.world._transport._arenas[0]
+    failures = [fz.FzeroError("no more mappings")] * (fz.rank() == 1)
+
+    def window(*args, real=peer.window):
+        if failures:
+            raise failures.pop()
+        return real(*args)
+
+    with mock.patch.object(peer, "window", window), pytest.raises(fz.FzeroError, match="no more mappings"):
+        step(state, 0)
+    ref.assert_same_bits(fz.full_params(step(state, 0)[0]), expected)
+
+
+def test_a_read_that_fails_on_one_rank_is_an_error_on_all_and_can_be_repeated(ranks, monkeypatch):
+    monkeypatch.setenv("FZERO_COLLECTIVES", "")
+    ranks(2, check_failed_read)
+
+
+def check_fork():
+    state = fz.init(chain(1), weights())
+    if (child := os.fork()) == 0:
+        try:
+            state.params["a"]
+        except fz.FzeroError as error:
+            os._exit("a forked process" not in str(error))
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_forked_child_is_refused_a_state_that_would_change_under_it(ranks, monkeypatch):
+    monkeypatch.setenv("FZERO_COLLECTIVES", "")
+    ranks(2, check_fork)
+
+
+def test_the_reader_outlives_the_main_thread():
+    script = """
+import runpy, sys, threading
+Reader = runpy.run_path(sys.argv[1])["Reader"]
+def late():
+    threading.main_thread().join()
+    reader.submit(lambda: print("read")).result()
+reader = Reader()
+threading.Thread(target=late).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, reader.__file__], timeout=60) == b"read\n"
 
 
 def test_an_unknown_transport_is_refused(monkeypatch):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fzero as fz
+from fzero.api.evaluate import evaluate_anywhere
 from fzero.state.train_state import store_of
 from tests.support import TIGHT, chain, check_module, noise, peak_allocated
 
@@ -51,6 +52,26 @@ def check_blocks(container, block, **sharding):
 def test_lent_weights_stay_valid_for_as_long_as_anything_holds_them(ranks, container, block, sharding):
     ranks(2, check_blocks, container, block, **sharding)
     check_blocks(container, block, **sharding)
+
+
+def check_nested():
+    params, apply = fz.from_module(nn.Sequential(*map(Pair, range(8))), materialize="?")
+    tx, x, trained = chain(3), noise(0, fz.rank(), 3, WIDTH), []
+
+    def loss_fn(params, nests):
+        loss = apply(params, x).square().sum()
+        if nests:
+            evaluate_anywhere(lambda inner: apply(inner, x), state)
+        return loss
+
+    for nests in (False, True):
+        state = fz.init(tx, params, device="cpu")
+        trained.append(fz.full_params(fz.make_step(tx, loss_fn)(state, nests)[0]))
+    torch.testing.assert_close(*trained, rtol=0, atol=0)
+
+
+def test_an_evaluation_between_forward_and_backward_changes_nothing(ranks):
+    ranks(2, check_nested)
 
 
 def allocated_weights():

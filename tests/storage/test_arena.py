@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from fzero.storage.arena import Arena, PeerArena
 from fzero.storage.mosaic import Mosaic, Shard
-from fzero.storage.swap import PAGE_BYTES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such memory")
 
@@ -69,6 +68,7 @@ def test_a_mosaic_follows_its_shards_and_keeps_writes_from_them(count, numel, dt
         assert torch.equal(mosaic.flat, whole) and not mosaic.undo_writes()
     mosaic.flat.fill_(101)
     assert torch.equal(torch.cat(shards), whole)
-    assert bool(mosaic.undo_writes()) == (shards[0].nbytes >= PAGE_BYTES)
-    mosaic.refresh()
-    assert torch.equal(mosaic.flat, whole)
+    for index in (0, len(whole) // 2, len(whole) - 1):
+        assert mosaic.undo_writes() and torch.equal(mosaic.flat, whole)
+        mosaic.flat[index] = 101
+    assert mosaic.undo_writes() and torch.equal(mosaic.flat, whole)
