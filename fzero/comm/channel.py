@@ -6,6 +6,8 @@ new connections, in a new epoch.
 """
 
 import json
+import math
+import threading
 import time
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -116,7 +118,8 @@ class Channel:
             else:
                 (assemble or partial(self.run, self._assemble, timeout))()
                 store = dist.PrefixStore(f"{self.epoch}/links", self.store)
-                self._links = self.run(Links, store, self.rank, self.size, job.timeout())
+                # Ctrl-C between two connections would leave the remaining peers waiting for theirs.
+                self._links = self.run(self.aside, partial(Links, store, self.rank, self.size, job.timeout()))
         return self._links
 
     def group(self, rows: list[list[int]], device_type: str, purpose: str) -> dist.ProcessGroup:
@@ -218,6 +221,24 @@ class Channel:
                 f"all ranks must call {self.call}, but some had not after {timeout:g} s: {self.missing()}"
             )
         time.sleep(min(0.05, 0.001 + waited / 20))
+
+    def aside(self, action: Callable[[], T], timeout: float = math.inf) -> T:
+        """Waits for `action` in another thread, which carries on if the wait is broken off."""
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def attempt() -> None:
+            try:
+                results.append(action())
+            except Exception as error:
+                errors.append(error)
+
+        threading.Thread(target=attempt, name="fzero-links", daemon=False).start()
+        while not (results or errors):
+            self.pause(timeout)
+        if errors:
+            raise errors.pop()  # a frame that held its own error would make a cycle
+        return results.pop()
 
     def _waited(self) -> float:
         return time.monotonic() - (self.waiting_since or time.monotonic())

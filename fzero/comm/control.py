@@ -1,6 +1,5 @@
 """Agreement among ranks. Votes run on the host, so they never wait for a device."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -200,23 +199,6 @@ class ControlGroup:
         return [Extremes(-negated, high) for negated, high in tally[: len(ballot)].tolist()]
 
     def _within(self, timeout: float, action: Callable[[], T]) -> T:
-        """Waits for `action` in another thread, which ends when this rank hangs up.
-
-        gloo's own timeout would close the connections before the reason was on the board.
-        """
-        results: list[T] = []
-        errors: list[Exception] = []
-
-        def attempt() -> None:
-            try:
-                results.append(action())
-            except Exception as error:
-                errors.append(error)
-
+        """gloo's own timeout would close the connections before the reason was on the board."""
         self.channel.status().post(self.channel.store, self.rank)
-        threading.Thread(target=attempt, name="fzero-vote", daemon=False).start()
-        while not (results or errors):
-            self.channel.pause(timeout)
-        if errors:
-            raise errors.pop()  # a frame that held its own error would make a cycle
-        return results[0]
+        return self.channel.aside(action, timeout)

@@ -1,7 +1,11 @@
 """The links, on real gloo connections between threads of this process."""
 
 import math
+import os
+import signal
+import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ import torch.distributed as dist
 from cluster import count_votes, on_threads
 
 import fzero as fz
+from fzero._torch import lazy_gloo
 from fzero.comm.calls import collective
 from fzero.comm.control import ControlGroup
 
@@ -65,3 +70,29 @@ def fail_and_go_on(culprit):
 def test_an_error_wakes_the_ranks_that_have_no_link_to_its_rank(ranks):
     for extremes, seconds in ranks(6, fail_and_go_on, 1):  # rank 4 has none
         assert extremes == (0, 5) and seconds < 2  # the watchdog would take three
+
+
+def interrupt_the_connecting():
+    def delayed(store, rank, *options):
+        backend = lazy_gloo(store, rank, *options)
+        if rank == 0:
+            time.sleep(1)
+        elif rank == 1:  # it is then waiting for rank 0, and has yet to connect to rank 2
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return backend
+
+    vote()
+    with pytest.raises(KeyError, match="planted"):
+        vote(fails=True)  # so that the next call connects anew
+    dist.barrier()
+    started = time.monotonic()
+    with mock.patch("fzero.comm.links.lazy_gloo", delayed), pytest.raises(BaseException) as raised:
+        vote()
+    seconds = time.monotonic() - started
+    dist.barrier()
+    return "KeyboardInterrupt" in repr(raised.value) and seconds < 20, vote()
+
+
+@pytest.mark.slow
+def test_ctrl_c_between_two_connections_hangs_nobody(ranks):
+    assert ranks(3, interrupt_the_connecting) == [(True, (0, 2))] * 3
