@@ -2,16 +2,15 @@
 
 Each unit is awaited at the first operation on one of its weights. Compiled code and C++ extensions can read a
 weight without any operation that Python sees, so a unit is awaited late only once a forward has shown that
-its first use is visible. Any other is awaited before the forward.
+its first use is visible. Any other is awaited before the forward. That includes one whose first operation is
+inside a custom autograd function, as nothing shows whether the function has already read it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import optree
-import torch
 from torch import Tensor
 
 from fzero import _torch
@@ -39,19 +38,21 @@ class Arriving(ParamView):
         if func in _READ_NO_VALUES:
             with _torch.without_torch_function():
                 return func(*args, **kwargs or {})
-        operands: Any = (args, kwargs)
-        await_weights(optree.tree_leaves(operands))
-        return func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        _await_weights([*args, *kwargs.values()])
+        return func(*args, **kwargs)
 
     def _alias(self) -> Tensor:
-        await_weights([self])
+        self.arrivals.first_use(self.unit)
         return ParamView._alias(self)
 
 
-def await_weights(values: Sequence[object]) -> None:
+def _await_weights(values: Iterable[object]) -> None:
     for value in values:
         if isinstance(value, Arriving):
             value.arrivals.first_use(value.unit)
+        elif isinstance(value, list | tuple):  # subclasses too, as torch looks into them
+            _await_weights(value)
 
 
 @dataclass
@@ -92,14 +93,13 @@ class Arrivals:
                 self._end_watch(unit, check=False)
         if self._too_early:
             raise FzeroError(
-                f"compiled code or a C++ extension read {self._too_early!r} while it was being gathered, "
-                "though earlier steps began with ordinary operations on it. The state is unchanged: repeat "
-                "the step, or pass overlap=False to shard_optimizer"
+                f"compiled code, a C++ extension or an autograd function may have read {self._too_early!r} "
+                "while it was being gathered, though earlier steps began with ordinary operations on it. "
+                "The state is unchanged: repeat the step, or pass overlap=False to shard_optimizer"
             )
 
     def first_use(self, unit: Unit) -> None:
-        # Within a custom autograd function, autograd already holds the weights that have yet to be read.
-        self._seen[unit] = self._end_watch(unit, check=torch.is_grad_enabled())
+        self._seen[unit] = self._end_watch(unit, check=True)
 
     def _watch(self, unit: Unit) -> None:
         views = self._leaves[unit]

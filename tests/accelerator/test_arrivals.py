@@ -36,13 +36,27 @@ class Scale(torch.autograd.Function):
         return grad * weight, (grad * x).sum(0)
 
 
+class Weights(list):
+    pass
+
+
+def hidden_then_logged(x, weight):
+    y = hidden(x, weight)
+    with torch.no_grad():
+        weight.norm()
+    return y
+
+
 USES = {
     "an operation": torch.mul,
     "its data": lambda x, weight: x * weight.data + weight,
     "a list": lambda x, weight: x * torch.stack([weight, weight]).mean(0),
+    "a subclass of list": lambda x, weight: x * torch.cat(Weights([weight])),
     "a keyword": lambda x, weight: torch.mul(x, other=weight),
     "hidden in a copy": lambda x, weight: x * torch.asarray(weight, copy=True, requires_grad=False) + weight,
-    "a custom function": Scale.apply,
+    "perhaps hidden in a custom function": Scale.apply,
+    "hidden, then in a custom function": lambda x, weight: Scale.apply(hidden(x, weight), weight),
+    "hidden, then without gradients": hidden_then_logged,
     "hidden": hidden,
     "hidden, then visible": lambda x, weight: hidden(x, weight) + weight,
 }
