@@ -105,9 +105,7 @@ class Checkpoint:
     schedules: Any = field(default=None, repr=False)
     archives: tuple[Path, ...] = field(default=(), repr=False)  # Files whose checksums reads do not check.
     hyperparams: Mapping[str, float] = field(default_factory=dict, repr=False)  # Those that the loop had set.
-    partial: bool = field(
-        default=False, repr=False
-    )  # The tensors may have only the pieces that one rank needs.
+    partial: bool = field(default=False, repr=False)  # Its tensors have only the pieces that one rank needs.
 
     def __post_init__(self) -> None:
         if not self.partial:

@@ -144,7 +144,7 @@ def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tupl
         archives.check(checkpoint.archives[control.rank :: control.size])
     filled = control.collect(audit.filled if audit else [])
     with control.together():
-        if audit and filled:
+        if audit and len(filled) == control.size:  # on rank 0, unless the other ranks are fake
             audit.finish(filled)
         sources = matching.match(checkpoint, like, strict=strict, only_weights=only_weights)
     return checkpoint, sources

@@ -8,9 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fzero as fz
 from fzero.checkpoint import manifest, piece_lists, visibility
@@ -104,6 +106,26 @@ def load_edited(root, index, kind):
 )
 def test_the_ranks_together_check_every_piece(ranks, tmp_path, index, kind, reason):
     assert all(reason in message for message in ranks(2, load_edited, tmp_path, index, kind))
+
+
+def save_ramp(root):
+    fz.save(root, fz.init(chain(3), {name: torch.arange(64.0) for name in "ab"}, device="cpu"))
+
+
+def load_as_one_of_two_fake_ranks(root):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        like = fz.init(chain(3), {name: torch.zeros(64) for name in "ab"}, device="cpu")
+        return like.params, fz.load(root, like).params
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_rank_whose_peers_are_fake_does_not_miss_their_checks(ranks, tmp_path):
+    ranks(1, save_ramp, tmp_path)
+    [(like, loaded)] = ranks(1, load_as_one_of_two_fake_ranks, tmp_path)
+    assert loaded["a"].any()
+    assert_same_bits(loaded["a"], torch.arange(float(len(like["a"]))))
 
 
 @contextmanager
