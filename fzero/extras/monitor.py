@@ -216,8 +216,7 @@ class Monitor:
         last, wanted = waiting[-1][0], waiting if self._writers or self.callback else waiting[-1:]
         scalars = {calls: dict(_scalars(metrics)) for calls, metrics in wanted}
         with _warning(f"count the tokens up to step {last}"):
-            for _, metrics in waiting:
-                self._throughput.add(metrics)
+            self._throughput.add([metrics for _, metrics in waiting])
         due = skipped is not None or not self.steps_per_print
         rates = self._throughput.report() if due else {}  # reading the metrics has waited for the device
         lines = [] if skipped is None else [_line(scalars[last], skipped, rates)]

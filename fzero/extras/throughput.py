@@ -1,7 +1,7 @@
 """How fast a run trains, by the wall clock: in samples, in tokens, and against the devices' peak."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fzero.errors import FzeroError, check_count, check_number
@@ -43,11 +43,11 @@ class Throughput:
             self._mfu_per_rate = flops / (self._peak_flops * plan.world_size)
         self._since, self._steps, self._tokens = time.monotonic(), 0, 0.0
 
-    def add(self, metrics: Metrics) -> None:
-        """Counts a step. This may wait for the device."""
+    def add(self, steps: Sequence[Metrics]) -> None:
+        """Counts steps, even if counting their tokens raises. This may wait for the device."""
         tokens = self._tokens_per_step or 0
-        self._steps += 1
-        self._tokens += float(tokens(metrics) if callable(tokens) else tokens)
+        self._steps += len(steps)
+        self._tokens += sum(float(tokens(metrics) if callable(tokens) else tokens) for metrics in steps)
 
     def report(self) -> dict[str, float]:
         """Call it once the device has caught up."""

@@ -70,6 +70,12 @@ def test_a_function_that_raises_does_not_cost_the_state(name):
     assert reached == [2]
 
 
+def test_samples_are_counted_even_if_tokens_cannot_be():
+    with pytest.warns(UserWarning, match="could not count the tokens"):
+        calls = train([1.0] * 4, batch_size=3, tokens_per_step=lambda metrics: metrics.aux["absent"])
+    assert calls[-1][1]["samples_per_second"] == 6
+
+
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
