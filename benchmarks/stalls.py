@@ -12,7 +12,7 @@ from llama import LLAMA_8B, Llama
 
 import fzero as fz
 from fzero.planner.forecast import milliseconds, size, table
-from fzero.planner.models import token_batch
+from fzero.planner.models import Workload
 from fzero.planner.timing import write_traces
 
 TARGET = 0.03  # of the compute
@@ -50,7 +50,7 @@ def simulate(case, tokens=8192, rates="h100"):
         params,
         world_size=case.world_size,
         loss_fn=lambda params, batch: apply(params, batch).sum(),
-        batch=token_batch(tokens, None, 1),
+        batch=Workload(tokens).batch(),
         tokens=tokens,
         rates=rates,
     )

@@ -15,7 +15,7 @@ import torch
 from fzero.errors import FzeroError
 from fzero.layout.spec import Disk, Host, Memory, ShardSpec, zero
 from fzero.planner.forecast import Forecast, milliseconds, size, table
-from fzero.planner.models import read_model, token_batch
+from fzero.planner.models import Workload, read_model
 from fzero.planner.rates import PRESETS
 from fzero.planner.rehearsal import plan
 from fzero.planner.timing import Timing, write_traces
@@ -54,7 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for place in _PLACES:
         add(f"--{place}-memory", metavar="SIZE", help=f"what one rank may use of the {place}, such as 80GB")
     add("--tokens", type=int, metavar="N", help="run the model on N tokens a rank and step")
-    add("--sequence-length", type=int, metavar="N", help="of those tokens (default: 4096)")
+    add("--sequence-length", type=int, metavar="N", help="(default: 4096, or the model's limit)")
+    add("--recompute", action="store_true", default=None, help="run each layer again in backward")
     rates = f"simulate a step at the rates of {', '.join(PRESETS)}, or at your own, such as network=25e9"
     add("--rates", nargs="+", metavar="RATE", help=rates)
     add("--trace", metavar="FILE", help="write the simulated steps as a trace for Perfetto")
@@ -63,17 +64,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        _report(args)
+    except FzeroError as error:  # the command's name is put before it anyway
+        raise FzeroError(str(error).removeprefix("plan: ")) from error
+    return 0
+
+
+def _report(args: argparse.Namespace) -> None:
     limits = {place: _limit(place, getattr(args, f"{place}_memory")) for place in _PLACES}
     limited = any(limit is not None for limit in limits.values())
     precision = mixed_precision(_DTYPES[args.dtype], grad_dtype=_DTYPES[args.grad_dtype])
     tx: Transform = chain(precision, accumulate(args.accumulate), _OPTIMIZERS[args.optimizer])
     _check_needs(args)
     count, mesh, rates = _amount(args.model, _COUNTS), _mesh(args), args.rates and _rates(args.rates)
-    runs = args.tokens is not None
-    batch = token_batch(args.tokens, args.sequence_length, args.accumulate) if runs else None
+    work = Workload(args.tokens, args.sequence_length, args.accumulate, bool(args.recompute))
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        params, loss_fn = read_model(args.model if count is None else count, runs)
+        source = args.model if count is None else count
+        params, loss_fn, batch = read_model(source, None if args.tokens is None else work)
     for note in notes:
         print(f"fzero plan: note: {note.message}", file=sys.stderr)
     job = {"world_size": args.world_size, "device": args.device, "loss_fn": loss_fn, "batch": batch}
@@ -84,29 +93,44 @@ def run(args: argparse.Namespace) -> int:
         for name, spec in _specs(args, axis="shard" if mesh else None)
     }
     timings = {name: each.timing for name, each in forecasts.items() if each.timing}
-    if args.trace:
-        write_traces(args.trace, timings)
     fits = {name: each.fits(**limits) if limited else None for name, each in forecasts.items()}
     if args.json:
         rows = [{"spec": name, "fits": fits[name], **each.as_dict()} for name, each in forecasts.items()]
         print(json.dumps(rows, indent=2))
-        return 0
+    else:
+        _print_tables(args, batch, forecasts, fits)
+        if timings:
+            print(f"\nSimulated at the rates {' '.join(args.rates)}:\n\n{_times(timings)}")
+    if args.trace:  # last, so that a wrong path does not cost the figures
+        write_traces(args.trace, timings)
+
+
+def _print_tables(
+    args: argparse.Namespace,
+    batch: torch.Tensor | None,
+    forecasts: dict[str, Forecast],
+    fits: dict[str, bool | None],
+) -> None:
     if args.details:
         for name, forecast in forecasts.items():
             print(f"{name}: {forecast}\n")
-    activations = f"with the activations of {args.tokens:,} tokens" if runs else "without activations"
+    activations = "without activations"
+    if batch is not None:
+        rows, length = batch.shape
+        microbatches = f"{args.accumulate:,} microbatches of " if args.accumulate > 1 else ""
+        activations = f"with the activations of {microbatches}{rows // args.accumulate:,} x {length:,} tokens"
+        activations += ", recomputed" if args.recompute else ""
+    shards = f", sharded over {args.shard_size:,}" if args.shard_size else ""
     print(
-        f"{next(iter(forecasts.values())).parameters:,} parameters, world size {args.world_size:,}, "
+        f"{next(iter(forecasts.values())).parameters:,} parameters, world size {args.world_size:,}{shards}, "
         f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
         f"For one rank and one step, {activations}:\n\n{_summary(forecasts, fits)}"
     )
-    if timings:
-        print(f"\nSimulated at the rates {' '.join(args.rates)}:\n\n{_times(timings)}")
-    return 0
 
 
 def _check_needs(args: argparse.Namespace) -> None:
-    for option, needed in (("rates", "tokens"), ("sequence_length", "tokens"), ("trace", "rates")):
+    needs = {"rates": "tokens", "sequence_length": "tokens", "recompute": "tokens", "trace": "rates"}
+    for option, needed in needs.items():
         if getattr(args, option) is not None and getattr(args, needed) is None:
             raise FzeroError(f"--{option.replace('_', '-')} needs --{needed}; give both")
 

@@ -74,6 +74,30 @@ def fuse_attention(model: Any) -> None:
     model.set_attn_implementation(_UNMASKED)
 
 
+def recompute_layers(model: Any) -> None:
+    # The first is the newer name, in the versions of transformers that have it.
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    try:
+        enable({"use_reentrant": False})
+    except ValueError as error:
+        raise FzeroError(
+            f"plan: transformers cannot recompute the layers of {type(model).__name__}; plan without that"
+        ) from error
+
+
+def positions(model: Any) -> int | None:
+    """The longest sequence that a model's config allows, if it says."""
+    count = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    return count if isinstance(count, int) and count > 0 else None
+
+
+def token_inputs(model: Any) -> list[str]:
+    """The arguments that take token ids. Only a head over the vocabulary has them as its labels."""
+    if model.get_output_embeddings() is not None:
+        return ["input_ids", "labels"]
+    return ["input_ids", "decoder_input_ids"] if model.config.is_encoder_decoder else ["input_ids"]
+
+
 def _read(file: Path) -> dict[str, Any]:
     def checked(block: dict[str, Any]) -> dict[str, Any]:
         # Some configs list their layers as they are read, so this cannot wait for the model.

@@ -2,13 +2,16 @@
 
 import math
 import os
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from fzero.errors import FzeroError, check_count
 from fzero.layout.tree import Tree
@@ -17,33 +20,48 @@ from fzero.planner import hugging_face
 from fzero.planner.meter import META
 
 _MOST = 10**15
+_MOST_TOKENS = 10**10
 _SEQUENCE = 4096
 LossFn = Callable[[Any, Any], Any]
 
 
+class Workload(NamedTuple):
+    """What the model of a count or a config runs on, for one rank and step."""
+
+    tokens: int
+    sequence_length: int | None = None
+    microbatches: int = 1
+    recompute: bool = False
+
+    def batch(self, positions: int = _SEQUENCE) -> Tensor:
+        """Token ids. By default a sequence is no longer than the model's `positions`."""
+        tokens, length = check_count("plan", "tokens", self.tokens), self.sequence_length
+        if tokens > _MOST_TOKENS:
+            raise FzeroError(f"plan: tokens are those of one rank and step, so not {tokens:,}; give fewer")
+        if length is None:  # a power of two, as some models count a few positions that hold no token
+            length = min(_SEQUENCE, 2 ** (positions.bit_length() - 1), max(1, tokens // self.microbatches))
+        length = check_count("plan", "sequence_length", length)
+        if tokens % (least := length * self.microbatches):
+            raise FzeroError(
+                f"plan: {tokens:,} tokens do not make {self.microbatches} microbatch(es) of whole sequences "
+                f"of {length:,}; use a multiple of {least:,}, or another sequence length"
+            )
+        return torch.empty(tokens // length, length, dtype=torch.int64, device=META)
+
+
 class Model(NamedTuple):
     params: dict[str, Any]
-    loss_fn: LossFn | None = None  # of a batch of token ids
+    loss_fn: LossFn | None = None
+    batch: Tensor | None = None
 
 
-def read_model(source: float | str | os.PathLike[str], runs: bool) -> Model:
-    """The model of a parameter count or of a config. If it `runs`, it has a loss."""
-    if not isinstance(source, str | os.PathLike):
-        return Model(from_count(source), _transformer_loss if runs else None)
-    return _language_model(source) if runs else Model(from_config(source))
-
-
-def token_batch(tokens: int, sequence_length: int | None, microbatches: int) -> Tensor:
-    """One rank's token ids for a step."""
-    tokens = check_count("plan", "tokens", tokens)
-    length = min(_SEQUENCE, max(1, tokens // microbatches)) if sequence_length is None else sequence_length
-    length = check_count("plan", "sequence_length", length)
-    if tokens % (length * microbatches):
-        raise FzeroError(
-            f"plan: {tokens:,} tokens do not make {microbatches} microbatch(es) of whole sequences of "
-            f"{length:,}; use a multiple of {length * microbatches:,}, or another sequence length"
-        )
-    return torch.empty(tokens // length, length, dtype=torch.int64, device=META)
+def read_model(source: float | str | os.PathLike[str], work: Workload | None) -> Model:
+    """The model of a parameter count or of a config. With `work`, it has a loss and a batch."""
+    if isinstance(source, str | os.PathLike):
+        return _text_model(source, work) if work else Model(from_config(source))
+    if work is None:
+        return Model(from_count(source))
+    return Model(from_count(source), partial(_transformer_loss, recompute=work.recompute), work.batch())
 
 
 def from_count(count: float) -> dict[str, Tensor]:
@@ -64,17 +82,21 @@ def from_count(count: float) -> dict[str, Tensor]:
     return {path: torch.empty(shape, device=META) for path, shape in shapes.items() if all(shape)}
 
 
-def _transformer_loss(params: dict[str, Tensor], tokens: Tensor) -> Tensor:
+def _transformer_loss(params: dict[str, Tensor], tokens: Tensor, recompute: bool) -> Tensor:
     """Runs the matrices of `from_count`. One wide head costs as much as many narrow ones."""
     loss = params["rest"].sum() if "rest" in params else 0
     blocks = [path.removesuffix("qkv") for path in params if path.endswith("qkv")]
     first = params[f"{blocks[0]}qkv"] if blocks else params["rest"]
     x = torch.empty(len(tokens), 1, tokens.shape[1], first.shape[-1], dtype=first.dtype, device=META)
-    for block in blocks:
+
+    def run(block: str, x: Tensor) -> Tensor:
         query, key, value = F.linear(x, params[f"{block}qkv"]).chunk(3, -1)
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + F.linear(mixed, params[f"{block}out"])
-        x = x + F.linear(F.gelu(F.linear(x, params[f"{block}up"])), params[f"{block}down"])
+        return x + F.linear(F.gelu(F.linear(x, params[f"{block}up"])), params[f"{block}down"])
+
+    for block in blocks:
+        x = checkpoint(run, block, x, use_reentrant=False) if recompute else run(block, x)
     return loss + x.sum()
 
 
@@ -83,22 +105,39 @@ def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
     return from_module(hugging_face.build(_config_file(path)))[0]
 
 
-def _language_model(path: str | os.PathLike[str]) -> Model:
-    module = hugging_face.build(_config_file(path))
+def _text_model(path: str | os.PathLike[str], work: Workload) -> Model:
+    module: Any = hugging_face.build(_config_file(path))
+    name, own_loss = type(module).__name__, "give fz.plan the model's params with a loss_fn and a batch"
+    if module.main_input_name != "input_ids":
+        raise FzeroError(
+            f"plan: {name} takes {module.main_input_name}, not tokens; plan without tokens, or {own_loss}"
+        )
+    positions = hugging_face.positions(module)
+    batch = work.batch(positions or _SEQUENCE)
+    if positions and batch.shape[1] > positions:
+        warnings.warn(
+            f"sequences of {batch.shape[1]:,} are longer than the {positions:,} positions of this {name}",
+            stacklevel=4,
+        )
     hugging_face.fuse_attention(module)
-    (params, apply), name = from_module(module), type(module).__name__
+    if work.recompute:
+        hugging_face.recompute_layers(module)
+    (params, apply), inputs = from_module(module), hugging_face.token_inputs(module)
 
     def loss_fn(params: Any, tokens: Tensor) -> Any:
         try:
-            return apply(params, input_ids=tokens, labels=tokens, use_cache=False)["loss"]
-        except (TypeError, ValueError, KeyError, RuntimeError) as error:
+            # The first output is the loss. Without labels it is the logits, or the last hidden state.
+            return apply(params, **dict.fromkeys(inputs, tokens), use_cache=False)[0].mean()
+        except FzeroError:
+            raise
+        except Exception as error:
             reason = str(error).partition("\n")[0]
             raise FzeroError(
-                f"plan: {name} gives no loss for token ids and labels on meta tensors ({reason[:200]!r}); "
-                "plan without tokens, or give fz.plan the model's params with a loss_fn and a batch"
+                f"plan: {name} does not run on token ids on the meta device ({reason[:200]!r}); "
+                f"plan without tokens, or {own_loss}"
             ) from error
 
-    return Model(params, loss_fn)
+    return Model(params, loss_fn, batch)
 
 
 def _config_file(path: str | os.PathLike[str]) -> Path:

@@ -22,7 +22,7 @@ from fzero.planner.clock import COMPUTE, STALLS, Clock
 from fzero.planner.costs import Costs
 from fzero.planner.forecast import Bytes, Collective, Forecast, Kernel
 from fzero.planner.meter import META, Meter
-from fzero.planner.models import layer_by_layer, read_model, token_batch
+from fzero.planner.models import Workload, layer_by_layer, read_model
 from fzero.planner.rates import read_rates
 from fzero.planner.stand_ins import DryControl, DryKernels, Notes, dry_slabs
 from fzero.planner.timing import Timing
@@ -48,6 +48,7 @@ def plan(
     batch: Any = None,
     tokens: int | None = None,
     sequence_length: int | None = None,
+    recompute: bool = False,
     rates: str | Mapping[str, str | float] | None = None,
 ) -> Forecast:
     """One rank's memory, collectives and kernels. It needs no GPU, no other ranks and no room for the model.
@@ -63,7 +64,8 @@ def plan(
         batch: one rank's, for one step.
         tokens: one rank's, for one step. The model of a count or a config runs on that many, in place of a
             `loss_fn`. With a `loss_fn`, they only give the tokens a second.
-        sequence_length: of those tokens; by default 4,096, or a whole microbatch if that is shorter.
+        sequence_length: of those tokens; by default 4,096, or less if the model or a microbatch is shorter.
+        recompute: whether that model runs each layer again in backward, rather than keep its activations.
         rates: how fast the hardware is, for a simulated `timing`: "a100", "h100" or "h200", or a dict such as
             `{"preset": "h100", "network": 25e9}`. It needs `tokens` or a `loss_fn`.
 
@@ -88,16 +90,20 @@ def plan(
         )
     if loss_fn is not None and sequence_length is not None:
         raise FzeroError("plan: with a loss_fn, the batch has its own sequence_length; drop that argument")
+    if loss_fn is not None and recompute:
+        raise FzeroError("plan: a loss_fn recomputes what its own code says; drop recompute")
     tokens = None if tokens is None else check_count("plan", "tokens", tokens)
     recipe, speeds = recipe_of(tx), None if rates is None else read_rates(rates)
     if isinstance(params, numbers.Real | str | os.PathLike):
-        params, own_loss = read_model(cast(Any, params), runs=tokens is not None and loss_fn is None)
-        if own_loss and tokens:
-            loss_fn, batch = own_loss, token_batch(tokens, sequence_length, recipe.get(Accumulate).k)
-    if loss_fn is None and (rates, tokens, sequence_length) != (None, None, None):
+        if tokens and loss_fn is None:
+            work = Workload(tokens, sequence_length, recipe.get(Accumulate).k, recompute)
+            params, loss_fn, batch = read_model(cast(Any, params), work)
+        else:
+            params = read_model(cast(Any, params), None).params
+    if loss_fn is None and (recompute or (rates, tokens, sequence_length) != (None, None, None)):
         raise FzeroError(
-            "plan: rates, tokens and sequence_length need a model that runs; give a loss_fn and a batch, or "
-            "give tokens with a count or a config"
+            "plan: rates, tokens, sequence_length and recompute need a model that runs; give a loss_fn and a "
+            "batch, or give tokens with a count or a config"
         )
     lowered = Plan(recipe, describe(params)[0], rank, world_size, kind)
     costs = Costs(speeds, lowered.precision.autocast) if speeds else None

@@ -60,6 +60,8 @@ def test_a_hugging_face_config_gives_its_model_with_tied_weights_once(capsys, tm
         ("1k --world-size 2 --tokens 8 --rates link=9GB", "plain numbers"),
         ("1k --world-size 2 --tokens 8 --rates link=0", "the rate 'link'"),
         ("1k --world-size 2 --tokens 8 --rates a100 h100", "one preset"),
+        ("1k --world-size 2 --recompute", "--recompute needs --tokens"),
+        ("1k --world-size 2 --tokens 4096000000000000000", "fzero plan: tokens are those of one rank"),
         ("1k --world-size 6 --shard-size 4", "must divide"),
     ],
 )
@@ -100,9 +102,26 @@ def test_rates_add_a_simulated_step_and_a_trace(capsys, tmp_path):
 def test_a_config_runs_its_own_model_on_the_tokens(capsys, tmp_path):
     pytest.importorskip("transformers")
     sizes = {"hidden_size": 2048, "intermediate_size": 4096, "num_hidden_layers": 2, "vocab_size": 1024}
+    sizes["max_position_embeddings"] = 8192
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
     job = "--world-size 8 --stage 3 --tokens 8192 --rates matmul=1e14 attention=1e14 --json"
     compute = json.loads(run(capsys, tmp_path, *job.split()))[0]["timing"]["compute"]
     matrices = 2 * (4 * 2048 * 2048 + 3 * 2048 * 4096) + 2048 * 1024
     assert compute["matmul"] == pytest.approx(6 * 8192 * matrices / 1e14, rel=0.01)
     assert compute["attention"] == pytest.approx(2 * 7 * 8192 * 4096 * 2048 / 1e14)
+
+
+def test_recomputation_trades_activations_for_another_forward(capsys):
+    job = "100M --world-size 8 --stage 3 --tokens 65536 --rates h100 --json"
+    (kept,), (again,) = (json.loads(run(capsys, *job.split(), *more)) for more in ([], ["--recompute"]))
+    assert again["peak_bytes"] < kept["peak_bytes"] / 3
+    # Backward makes five products for the forward's two.
+    ratio = again["timing"]["compute"]["attention"] / kept["timing"]["compute"]["attention"]
+    assert ratio == pytest.approx((2 + 2 + 5) / (2 + 5))
+
+
+def test_a_trace_that_cannot_be_written_does_not_cost_the_tables(capsys, tmp_path):
+    job = "plan 1k --world-size 2 --stage 3 --tokens 8 --rates h100 --trace"
+    assert main([*job.split(), str(tmp_path / "absent" / "trace.json")]) == 1
+    out, err = capsys.readouterr()
+    assert "tokens a second" in out and "cannot write the trace" in err
