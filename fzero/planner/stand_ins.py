@@ -79,7 +79,8 @@ class _DryChannel:
 
     def __init__(self, ranks: list[int], rank: int, purpose: str, notes: Notes) -> None:
         self._ranks, self._rank, self._notes = ranks, rank, notes
-        self._lane = f"{purpose} among ranks {ranks[0]}, {ranks[1]} .. {ranks[-1]}"
+        shown = ranks if len(ranks) <= 3 else [*ranks[:2], "...", ranks[-1]]
+        self._lane = f"{purpose} among ranks {', '.join(map(str, shown))}"
         self._latest: Transfer | None = None
 
     def record(self, name: str, tensor: Tensor, ranks: int, sent_bytes: int) -> None:

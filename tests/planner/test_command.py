@@ -97,6 +97,8 @@ def test_rates_add_a_simulated_step_and_a_trace(capsys, tmp_path):
     assert slow["timing"]["stall_seconds"] == pytest.approx(4 * 10e6 / 8 / 1e6, rel=0.01)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert events[0]["args"] == {"name": "zero(3)"} and "all_gather" in {each["name"] for each in events}
+    tracks = {each["args"]["name"] for each in events if each["name"] == "thread_name"}
+    assert {"tensors among ranks 0, 1, ..., 7", "tensors among ranks 0, 8"} <= tracks
 
 
 def test_a_config_runs_its_own_model_on_the_tokens(capsys, tmp_path):
