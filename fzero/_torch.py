@@ -176,6 +176,11 @@ def _plain_key(key: object) -> object:
     return next((getattr(key, name) for name in ("name", "key", "idx") if hasattr(key, name)), key)
 
 
+# Of an operator. Each operation on a lazy tensor uses them, and neither makes a Python call.
+native: Callable[[Operator], Callable[..., Any]] = attrgetter("_op")
+is_mutating: Callable[[Operator], bool] = attrgetter("_schema.is_mutable")
+
+
 @cache
 def written_arguments(operator: Operator) -> dict[int, str]:
     """The names of the arguments that an operator writes to, by position."""

@@ -27,7 +27,10 @@ def briefly(action: Callable[[], T]) -> T | None:
             results.append(action())
 
     thread = threading.Thread(target=attempt, name="fzero-board", daemon=True)
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError:  # out of memory or of threads, which must not hide the error that is being posted
+        return None
     _overdue[:] = filter(threading.Thread.is_alive, _overdue)
     # A board that has yet to answer an earlier attempt will not answer this one in time.
     thread.join(_BRIEFLY / 10 if _overdue else _BRIEFLY)

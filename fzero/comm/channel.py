@@ -5,8 +5,8 @@ That wakes every rank that waits for it. They read the error, hang up too, and r
 new connections, in a new epoch.
 """
 
+import atexit
 import json
-import math
 import threading
 import time
 import weakref
@@ -119,7 +119,8 @@ class Channel:
                 (assemble or partial(self.run, self._assemble, timeout))()
                 store = dist.PrefixStore(f"{self.epoch}/links", self.store)
                 # Ctrl-C between two connections would leave the remaining peers waiting for theirs.
-                self._links = self.run(self.aside, partial(Links, store, self.rank, self.size, job.timeout()))
+                connect = partial(Links, store, self.rank, self.size, job.timeout())
+                self._links = self.run(self.aside, connect, job.timeout().total_seconds())
         return self._links
 
     def group(self, rows: list[list[int]], device_type: str, purpose: str) -> dist.ProcessGroup:
@@ -222,7 +223,7 @@ class Channel:
             )
         time.sleep(min(0.05, 0.001 + waited / 20))
 
-    def aside(self, action: Callable[[], T], timeout: float = math.inf) -> T:
+    def aside(self, action: Callable[[], T], timeout: float) -> T:
         """Waits for `action` in another thread, which carries on if the wait is broken off."""
         results: list[T] = []
         errors: list[Exception] = []
@@ -232,8 +233,12 @@ class Channel:
                 results.append(action())
             except Exception as error:
                 errors.append(error)
+            atexit.unregister(linger)
 
-        threading.Thread(target=attempt, name="fzero-links", daemon=False).start()
+        # gloo waits for ever for a dead rank to connect, so the thread may hold up an exit only briefly.
+        thread = threading.Thread(target=attempt, name="fzero-links", daemon=True)
+        linger = atexit.register(partial(thread.join, 5))
+        thread.start()
         while not (results or errors):
             self.pause(timeout)
         if errors:

@@ -16,9 +16,9 @@ from fzero.comm.reader import Reader
 from fzero.comm.signals import Signals
 from fzero.comm.transports import Pairwise
 from fzero.errors import FzeroError
-from fzero.storage.arena import Address, PeerArena, open_peer, own_arena
+from fzero.storage.arena import Address, PeerArena, Place, open_peer, own_arena
 from fzero.storage.device import HOST
-from fzero.storage.mosaic import Mosaic, Shard
+from fzero.storage.mosaic import Mosaic
 from fzero.storage.slab import Wait
 from fzero.storage.swap import PAGE_BYTES
 
@@ -88,7 +88,7 @@ class SharedMemory(Pairwise):
         mosaics = {}
         for (key, shard), column in zip(large.items(), zip(*by_rank, strict=True), strict=True):
             if min(column) >= 0:
-                places = tuple(map(Shard, self._arenas, column))
+                places = tuple(map(Place, self._arenas, column))
                 same = key in kept and kept[key].shards == places
                 mosaics[key] = kept[key] if same else Mosaic(places, len(shard), shard.dtype)
                 mosaics[key].refresh()
@@ -148,9 +148,10 @@ class SharedMemory(Pairwise):
 
         def run() -> None:
             offsets = self._signals.meet(cast(int, arena.offset_of(tensor)))
-            form, meetings = (len(tensor), tensor.dtype), len(passes)
+            places = [Place(self._arenas[peer], offsets[peer]) for peer in self._peers()]
+            meetings = len(passes)
             try:
-                others = [self._arenas[peer].window(offsets[peer], *form) for peer in self._peers()]
+                others = arena.counterparts(tensor, places)
                 for read in passes:
                     with torch.inference_mode():
                         read(tensor, others)
@@ -178,7 +179,7 @@ def _tried_arena() -> Address:
     arena = own_arena()
     page = arena.allocate(PAGE_BYTES, torch.uint8)
     mosaic = Mosaic(
-        [Shard(open_peer(arena.address), cast(int, arena.offset_of(page)))], len(page), page.dtype
+        [Place(open_peer(arena.address), cast(int, arena.offset_of(page)))], len(page), page.dtype
     )
     before = int(mosaic.flat[0])
     page[0] = 1

@@ -215,7 +215,7 @@ class Monitor:
             return
         last, wanted = waiting[-1][0], waiting if self._writers or self.callback else waiting[-1:]
         scalars = {calls: dict(_scalars(metrics)) for calls, metrics in wanted}
-        with _warning(f"count the tokens up to step {last}"):
+        with _warning("count the tokens"):
             self._throughput.add([metrics for _, metrics in waiting])
         due = skipped is not None or not self.steps_per_print
         rates = self._throughput.report() if due else {}  # reading the metrics has waited for the device
@@ -242,7 +242,7 @@ class Monitor:
 
     def _call_back(self, calls: int, scalars: dict[str, float]) -> None:
         if self.callback:
-            with _warning(f"pass step {calls} to its callback"):
+            with _warning("pass a step to its callback"):
                 self.callback(scalars, calls)
 
     def _tell_writers(self, calls: int, action: Callable[[Csv | TensorBoard], None]) -> None:

@@ -1,5 +1,6 @@
 """How fast a run trains, by the wall clock: in samples, in tokens, and against the devices' peak."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -29,9 +30,12 @@ class Throughput:
             if flops is not None:
                 check_number("Monitor", name, flops, open_low=True)
                 if tokens_per_step is None or peak_flops is None:
-                    raise FzeroError(
-                        f"Monitor: {name} is for MFU, which needs tokens_per_step and peak_flops"
-                    )
+                    missing = "tokens_per_step" if tokens_per_step is None else "peak_flops"
+                    raise FzeroError(f"Monitor: {name} is for MFU, which also needs {missing}")
+        if peak_flops is not None and peak_flops < 1e5:
+            raise FzeroError(
+                f"Monitor: peak_flops counts operations a second, as in 989e12, not {peak_flops}"
+            )
         self._batch_size, self._tokens_per_step = batch_size, tokens_per_step
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
         self._mfu_per_rate = 0.0  # the MFU at one token a second
@@ -47,7 +51,8 @@ class Throughput:
         """Counts steps, even if counting their tokens raises. This may wait for the device."""
         tokens = self._tokens_per_step or 0
         self._steps += len(steps)
-        self._tokens += sum(float(tokens(metrics) if callable(tokens) else tokens) for metrics in steps)
+        counted, self._tokens = self._tokens, math.nan  # if the function raises, the rate is unknown
+        self._tokens = counted + sum(float(tokens(each) if callable(tokens) else tokens) for each in steps)
 
     def report(self) -> dict[str, float]:
         """Call it once the device has caught up."""

@@ -117,7 +117,8 @@ class ShardSpec:
 
     @property
     def axis(self) -> str | None:
-        return next((part.axis for part in sharded_parts(self)), None)
+        parts = sharded_parts(self)
+        return parts[0].axis if parts else None
 
 
 def sharded_parts(spec: ShardSpec) -> list[Sharded]:

@@ -152,12 +152,11 @@ def _only_casts(lazy: Lazy, kwargs: dict[str, Any]) -> bool:
 
 def _view(func: Operator, base: Lazy, args: Any, kwargs: dict[str, Any]) -> Any:
     if base.is_inference() != torch.is_inference_mode_enabled():
-        with torch.inference_mode(
-            base.is_inference()
-        ):  # a view is an inference tensor exactly if its base is
+        # A view is an inference tensor exactly if its base is.
+        with torch.inference_mode(base.is_inference()):
             return _view(func, base, args, kwargs)
     source, original = base.source, base.meta
-    meta = func(original, *args, **kwargs)
+    meta = _torch.native(func)(original, *args, **kwargs)
     if not isinstance(meta, Tensor):
         return [Lazy(source, each, base.device) for each in meta]
     if meta.dtype != original.dtype:  # its offsets and strides count other elements
@@ -181,7 +180,7 @@ def _lazies(values: Iterable[Any]) -> list[Lazy]:
 
 def _run(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
     """Runs an operator on the gathered values of its lazy arguments."""
-    written = written_arguments(func)
+    written = written_arguments(func) if _torch.is_mutating(func) else {}
     for index, name in written.items():
         for lazy in _lazies([args[index] if index < len(args) else kwargs.get(name)]):
             lazy.check_writable()
@@ -197,7 +196,7 @@ def _run(func: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         real[id(lazy)] = _values(lazy.source, lazy.meta, needed)
     if kwargs:
         kwargs = dict(zip(kwargs, _unwrap(kwargs.values(), real), strict=True))
-    return _own(func(*_unwrap(args, real), **kwargs), lazies, real, bool(written))
+    return _own(_torch.native(func)(*_unwrap(args, real), **kwargs), lazies, real, bool(written))
 
 
 # These two are not closures: a recursive one is a cycle, and would keep the gathered values alive.

@@ -11,8 +11,8 @@ import os
 import secrets
 import threading
 import weakref
-from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,6 @@ from fzero.layout.units import round_up
 from fzero.storage.swap import PAGE_BYTES
 
 _SIZE = 1 << 62  # No offset is ever used twice, so what a peer has mapped cannot come to mean something else.
-_WINDOWS = 512  # kept for each peer. Linux allows a process about 65,000 mappings
 READ_WRITE = 0b11  # PROT_READ and PROT_WRITE, which Windows' mmap lacks
 
 
@@ -39,7 +38,10 @@ def libc() -> ctypes.CDLL:
 
 def map_pages(nbytes: int, access: int, flags: int, fd: int = -1, offset: int = 0, address: int = 0) -> int:
     if (found := libc().mmap(address, nbytes, access, flags, fd, offset)) == -1:
-        raise FzeroError(f"cannot map {nbytes:,} bytes of host memory: {os.strerror(ctypes.get_errno())}")
+        raise FzeroError(
+            f"cannot map {nbytes:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}; "
+            "raise `ulimit -v`, or set FZERO_COLLECTIVES=pairwise"
+        )
     return found
 
 
@@ -79,6 +81,7 @@ class Arena:
         os.fchmod(self.address.fd, 0o400)
         self._end, self._lock = 0, threading.Lock()
         self._offsets: dict[int, int] = {}  # of each allocation, by its address
+        self._windows: dict[int, dict[Hashable, _Windows]] = {}  # likewise: those that were read beside it
 
     @property
     def inherited(self) -> bool:
@@ -102,8 +105,22 @@ class Arena:
         base = tensor.untyped_storage().data_ptr()
         return self._offsets[base] + tensor.data_ptr() - base if base in self._offsets else None
 
+    def counterparts(self, tensor: Tensor, places: Sequence["Place"]) -> list[Tensor]:
+        """The peers' tensors of the same size as a flat `tensor` of this arena.
+
+        A new mapping costs page faults, and steps read the same buffers again and again. So they stay
+        mapped for as long as this rank has its own.
+        """
+        kept = self._windows.setdefault(tensor.untyped_storage().data_ptr(), {})
+        form = (tensor.numel(), tensor.dtype)
+        key = (tensor.data_ptr(), *form, *(place.arena for place in places))
+        if key not in kept or kept[key].places != places:
+            kept[key] = _Windows(places, [arena.window(offset, *form) for arena, offset in places])
+        return kept[key].tensors
+
     def _free(self, address: int, size: int) -> None:
         del self._offsets[address]
+        self._windows.pop(address, None)
         if not self.inherited:
             libc().madvise(address, size, mmap.MADV_REMOVE)
 
@@ -126,15 +143,25 @@ class PeerArena:
             raise FileNotFoundError(f"{path} is not that rank's memory")
         self.fd = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self.fd).atexit = False
-        # A new mapping costs page faults, and steps read the same buffers again and again.
-        self.window = lru_cache(_WINDOWS)(partial(_window, self.fd))
+
+    def window(self, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
+        """Some of its elements. A write to them would end the process."""
+        lead = offset % PAGE_BYTES
+        size = lead + numel * dtype.itemsize
+        address = map_pages(size, mmap.PROT_READ, mmap.MAP_SHARED, self.fd, offset - lead)
+        return adopt(address, size)[lead:].view(dtype)
 
 
-def _window(fd: int, offset: int, numel: int, dtype: torch.dtype) -> Tensor:
-    """Elements of a peer's arena. A write to them would end the process."""
-    lead = offset % PAGE_BYTES
-    size = lead + numel * dtype.itemsize
-    return adopt(map_pages(size, mmap.PROT_READ, mmap.MAP_SHARED, fd, offset - lead), size)[lead:].view(dtype)
+class Place(NamedTuple):
+    """Where a tensor of some rank begins."""
+
+    arena: PeerArena
+    offset: int
+
+
+class _Windows(NamedTuple):
+    places: Sequence[Place]
+    tensors: list[Tensor]
 
 
 _peers: weakref.WeakValueDictionary[Address, PeerArena] = weakref.WeakValueDictionary()

@@ -1,5 +1,6 @@
 """Rates, callbacks, and the names in torch's profiler."""
 
+import math
 from collections import Counter
 from unittest import mock
 
@@ -74,6 +75,7 @@ def test_samples_are_counted_even_if_tokens_cannot_be():
     with pytest.warns(UserWarning, match="could not count the tokens"):
         calls = train([1.0] * 4, batch_size=3, tokens_per_step=lambda metrics: metrics.aux["absent"])
     assert calls[-1][1]["samples_per_second"] == 6
+    assert math.isnan(calls[-1][1]["tokens_per_second"])
 
 
 @pytest.mark.parametrize(
@@ -83,7 +85,8 @@ def test_samples_are_counted_even_if_tokens_cannot_be():
         ({"tokens_per_step": 0}, "tokens_per_step must be"),
         ({"tokens_per_step": 1, "peak_flops": "H100"}, "peak_flops must be"),
         ({"peak_flops": 1e15}, "needs tokens_per_step"),
-        ({"tokens_per_step": 1, "flops_per_token": 6}, "needs tokens_per_step and peak_flops"),
+        ({"tokens_per_step": 1, "flops_per_token": 6}, "needs peak_flops"),
+        ({"tokens_per_step": 1, "peak_flops": 989}, "as in 989e12"),
     ],
 )
 def test_bad_options_are_named(options, reason):
