@@ -130,6 +130,8 @@ def test_written_arguments_reads_an_operators_schema():
     assert isinstance(aten.add.out, _torch.Operator)
     found = [_torch.written_arguments(op) for op in (aten.add_.Tensor, aten.add.out, aten.view.default)]
     assert found == [{0: "self"}, {3: "out"}, {}]
+    assert [_torch.is_mutating(op) for op in (aten.add.out, aten.view.default)] == [True, False]
+    assert _torch.native(aten.add.Tensor)(torch.ones(()), torch.ones(()), alpha=2) == 3
 
 
 def test_can_hook_saved_tensors_is_false_inside_other_hooks_and_torch_func():

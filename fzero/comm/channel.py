@@ -149,7 +149,8 @@ class Channel:
 
     def wait(self, work: dist.Work) -> None:
         # A second wait for one of gloo's receives would wait for a second message.
-        self.run(lambda: self._unfinished.pop(id(work), None) and work.wait())
+        if self.fault or self._unfinished.pop(id(work), None):
+            self.run(work.wait)
 
     def detach(self, work: dist.Work) -> Callable[[], object]:
         """Lets a transfer that a device has queued run on after this call, and returns the wait for it."""

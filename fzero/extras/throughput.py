@@ -32,10 +32,6 @@ class Throughput:
                 if tokens_per_step is None or peak_flops is None:
                     missing = "tokens_per_step" if tokens_per_step is None else "peak_flops"
                     raise FzeroError(f"Monitor: {name} is for MFU, which also needs {missing}")
-        if peak_flops is not None and peak_flops < 1e5:
-            raise FzeroError(
-                f"Monitor: peak_flops counts operations a second, as in 989e12, not {peak_flops}"
-            )
         self._batch_size, self._tokens_per_step = batch_size, tokens_per_step
         self._flops_per_token, self._peak_flops = flops_per_token, peak_flops
         self._mfu_per_rate = 0.0  # the MFU at one token a second

@@ -86,7 +86,6 @@ def test_samples_are_counted_even_if_tokens_cannot_be():
         ({"tokens_per_step": 1, "peak_flops": "H100"}, "peak_flops must be"),
         ({"peak_flops": 1e15}, "needs tokens_per_step"),
         ({"tokens_per_step": 1, "flops_per_token": 6}, "needs peak_flops"),
-        ({"tokens_per_step": 1, "peak_flops": 989}, "as in 989e12"),
     ],
 )
 def test_bad_options_are_named(options, reason):

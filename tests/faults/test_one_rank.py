@@ -76,8 +76,10 @@ def test_a_save_of_a_consumed_state_fails_on_a_rank_that_was_still_in_the_step(r
     ranks(2, check_consumed_save, tmp_path)
 
 
-def check_allocation(name):
+def check_allocation(name, transport):
     (target, call), (state, step) = ALLOCATIONS[name], start()
+    if (name, transport) == ("gather_once", "shared"):  # it maps the units, and takes no buffers
+        target = "fzero.comm.shared_memory.Mosaic"
     with pytest.MonkeyPatch.context() as patch, pytest.raises(torch.OutOfMemoryError, match="full"):
         if fz.rank() == 1:
             patch.setattr(target, mock.Mock(side_effect=torch.OutOfMemoryError("full")))
@@ -87,7 +89,7 @@ def check_allocation(name):
 
 @pytest.mark.parametrize("name", ALLOCATIONS)
 def test_an_allocation_that_fails_on_one_rank_raises_on_all(ranks, transport, name):
-    ranks(3, check_allocation, name)
+    ranks(3, check_allocation, name, transport)
 
 
 def check_consumed():
