@@ -20,8 +20,9 @@ from fzero.transforms.recipe import Transform, chain, recipe_of
 from fzero.transforms.sharding import Sharding
 
 _MICRO, _STEPS = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-# These notes are for a loop of one's own. Here the trainer fills in "auto", and the monitor is wired in.
-_SETTLED = ('auto["', "the logging keys")
+# These notes are for a loop of one's own. Here the trainer fills in "auto", the monitor is wired in, and
+# every save has whole weights.
+_SETTLED = ('auto["', "the logging keys", "zero_optimization.stage3_gather_")
 
 
 class DeepSpeedLayout:

@@ -35,8 +35,8 @@ from fzero.nn.quantised import is_quantised
 from fzero.state.train_state import TrainState, store_of
 from fzero.transforms.recipe import Transform
 
-# These hand the weights to code that needs their memory, or to another module.
-_NEED_WHOLE = ("merge_and_unload", "unload", "push_to_hub")
+# These hand the weights to code that needs their memory or to another module, or change their shapes.
+_NEED_WHOLE = ("merge_and_unload", "unload", "push_to_hub", "resize_token_embeddings")
 
 
 class Settings(NamedTuple):
@@ -133,7 +133,7 @@ class ShardedModel:
         handlers: dict[str, Callable[..., Any]] = dict.fromkeys(_NEED_WHOLE, self._when_whole)
         handlers |= {"forward": self._forward, "generate": self._generate}
         if is_hugging_face(self.module):
-            handlers["save_pretrained"] = self._save_pretrained
+            handlers |= {"save_pretrained": self._save_pretrained, "num_parameters": self._num_parameters}
         self._routes = {n: _Route(self.module, n, h) for n, h in handlers.items() if hasattr(self.module, n)}
         vars(self.module).update(self._routes)
         self.follow_changes()
@@ -256,7 +256,14 @@ class ShardedModel:
             self._when_whole(own, save_directory, **options)
             return
         options = {name: x for name, x in options.items() if x is not None}
+        if (given := options.get("state_dict")) is not None:
+            if not any(isinstance(x, LiveWeight) for x in given.values()):
+                own(save_directory, **options)  # scripts for ZeRO-3 gather these, and save them on one rank
+                return
+            if _leaves_in(given) == _leaves_in(self.module.state_dict()):
+                del options["state_dict"]
         options.pop("is_main_process", None)  # rank 0 writes
+        options.pop("save_function", None)  # transformers and peft ignore it too
         if options.get("safe_serialization"):
             del options["safe_serialization"]
         if unknown := sorted(options.keys() - {"max_shard_size"}):
@@ -265,6 +272,16 @@ class ShardedModel:
                 "trainer.unshard_model() first"
             )
         self.save(save_directory, **options)
+
+    def _num_parameters(
+        self, own: Callable[..., int], /, only_trainable: bool = False, exclude_embeddings: bool = False
+    ) -> int:
+        """transformers counts two to a byte only in bitsandbytes' own class, and a stand-in has its name."""
+        count = own(only_trainable, exclude_embeddings)
+        if only_trainable or not getattr(self.module, "is_loaded_in_4bit", False):
+            return count
+        packed = [x for x in self.module.parameters() if type(x).__name__ == "Params4bit"]
+        return count + sum(2 * x.nbytes - x.numel() for x in packed if isinstance(x, LiveWeight))
 
     def _when_whole(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.unshard()
@@ -319,6 +336,14 @@ def make_whole(module: nn.Module) -> None:
     for weight in list(module.parameters()):
         if isinstance(weight, LiveWeight) and isinstance(weight.owner, ShardedModel):
             weight.owner.unshard()
+
+
+def _leaves_in(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    """What each entry is: a view of a leaf, or else some other object."""
+    return {
+        name: (x.owner, x.path, x.shape, x.stride()) if isinstance(x, LiveWeight) else id(x)
+        for name, x in state_dict.items()
+    }
 
 
 def _pairs(module: nn.Module, bound: nn.Module) -> list[tuple[nn.Module, nn.Module]]:

@@ -78,6 +78,8 @@ class LiveWeight(Tensor):
             "trainer.unshard_model() first, on all ranks"
         )
 
+    storage = data_ptr  # safetensors asks for this once `untyped_storage()` has given it no address
+
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from peft import get_peft_model
+from safetensors.torch import save_file
 from transformers import EarlyStoppingCallback, Trainer
 from transformers.integrations.integration_utils import WandbCallback, WandbLogModel
 
@@ -115,6 +116,37 @@ def check_afterwards(folder, lora):
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_callers_model_runs_saves_and_merges_after_training(ranks, tmp_path, lora):
     ranks(2, launched, check_afterwards, tmp_path, lora)
+
+
+def check_saving_idioms(folder, lora):
+    source = saved(folder)
+    ours, theirs = train_both(Trainer, lambda kind, out: trainer_of(kind, load(source, lora), out), folder)
+    model, accelerator, is_first = ours.model, ours.accelerator, fz.rank() == 0
+    on_first_rank(lambda: theirs.model.save_pretrained(folder / "expected"))
+    model.save_pretrained(
+        folder / "live",
+        is_main_process=is_first,
+        save_function=accelerator.save,
+        state_dict=accelerator.get_state_dict(model),
+    )
+    gathered = runs.weights(model)
+    on_first_rank(lambda: model.save_pretrained(folder / "gathered", state_dict=gathered))
+    for name in ("live", "gathered"):
+        assert_same_folders(folder / name, folder / "expected", rtol=0, atol=1e-4)
+    with pytest.raises(fz.FzeroError, match="state_dict="):
+        model.save_pretrained(folder / "part", state_dict=dict(list(model.state_dict().items())[1:]))
+    with pytest.raises(fz.FzeroError, match="clone it"):
+        save_file(model.state_dict(), folder / "file")
+
+    for trainer in (ours, theirs):
+        torch.manual_seed(0)
+        trainer.model.resize_token_embeddings(20)
+    runs.assert_same_weights(model, theirs.model)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_script_saves_a_state_dict_and_resizes_after_training(ranks, tmp_path, lora):
+    ranks(2, launched, check_saving_idioms, tmp_path, lora)
 
 
 def train_in_stages(kind, source, folder):

@@ -86,10 +86,11 @@ def in_one_process(way, kind, folder):
     logits(trainer.model)
     trainer.train()
     trainer.save_model()
-    return history(trainer), logits(trainer.model), trainer.model.generate(PROMPT, max_new_tokens=3)
+    model = trainer.model
+    return history(trainer), logits(model), model.generate(PROMPT, max_new_tokens=3), model.num_parameters()
 
 
-def check_training(way, kind, folder, stage, expected, expected_logits, tokens):
+def check_training(way, kind, folder, stage, expected, expected_logits, tokens, count):
     layout = STAGE_3 if stage == 3 else fz.zero(stage)
     trainer = make(way, kind, str(folder / "source"), folder / "ours", layout)
     embedding = trainer.model.get_input_embeddings().weight
@@ -97,6 +98,7 @@ def check_training(way, kind, folder, stage, expected, expected_logits, tokens):
     trainer.train()
     trainer.save_model()
     runs.assert_same_logs(history(trainer), expected)
+    assert trainer.model.num_parameters() == count
     models.assert_same_folders(folder / "ours", folder / "theirs", rtol=0, atol=1e-4)
     adapters = 3 * 2 * (64 + 128) * 4
     assert stored_bytes(trainer.train_state) - adapters < 3 * 64 * 128 * 1.1
