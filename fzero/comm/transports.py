@@ -12,7 +12,7 @@ from fzero.comm.channel import Channel
 from fzero.comm.job import native_forced
 from fzero.storage.arena import Arena
 from fzero.storage.mosaic import Mosaic
-from fzero.storage.slab import Wait
+from fzero.storage.slab import Wait, no_wait
 
 # Sends between pairs cost the host two calls a peer, so larger groups take gloo's own collectives.
 _PAIRWISE_RANKS = 32
@@ -63,6 +63,8 @@ class Transport:
         return self._start(_reduce_scatter, self._shard(whole, self.rank) if out is None else out, whole)
 
     def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int], sent_sizes: list[int]) -> Wait:
+        if not sent.numel() and dist.is_initialized() and dist.get_backend() == "fake":
+            return no_wait  # that backend makes up what arrives from what is sent
         return self._start(dist.all_to_all_single, received, sent, sizes, sent_sizes)
 
     def _start(self, collective: Callable[..., object], *args: object) -> Wait:

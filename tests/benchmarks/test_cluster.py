@@ -17,6 +17,10 @@ def test_no_rank_is_to_make_more_than_a_fiftieth_of_the_weights(ranks):
     assert sum(made) == sum(leaf.numel for leaf in leaves) and max(made) <= 0.02 * sum(made)
 
 
+def test_a_rank_of_the_fake_backend_starts_from_the_meta_device():
+    assert 0 < start(8, MODEL_70B | {"width": 64, "layers": 4})["fraction"] < 1
+
+
 @pytest.mark.slow
 def test_the_busiest_rank_makes_less_than_a_fiftieth_of_the_weights():
     assert 0 < start(1024, MODEL_70B)["fraction"] <= 0.02
