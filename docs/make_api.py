@@ -100,7 +100,7 @@ def blocks(value):
 
 
 def members(cls):
-    for name, member in vars(cls).items():
+    for name, member in sorted(vars(cls).items()):
         if f"{cls.__name__}.{name}" in INTERNAL or (
             name[0] == "_" and not (name == "__call__" and member.__doc__)
         ):

@@ -107,6 +107,13 @@ class Pairwise(Transport):
 
         return wait
 
+    def all_to_all(self, received: Tensor, sent: Tensor, sizes: list[int], sent_sizes: list[int]) -> Wait:
+        # gloo's own runs on a thread, which may keep `sent` alive past the wait and so raise the peak.
+        into, parts, peers = received.split(sizes), sent.split(sent_sizes), self._peers()
+        wait = self._swap([into[peer] for peer in peers], [parts[peer] for peer in peers])
+        into[self.rank].copy_(parts[self.rank])
+        return wait
+
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 

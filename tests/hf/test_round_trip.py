@@ -107,7 +107,8 @@ def check_memory(folder, merge):
 
 
 @pytest.mark.parametrize("merge", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_a_rank_peaks_at_its_share_and_a_few_leaves(ranks, merge, tmp_path):
+def test_a_rank_peaks_at_its_share_and_a_few_leaves(ranks, merge, tmp_path, monkeypatch):
+    monkeypatch.setenv("FZERO_COLLECTIVES", "pairwise")  # torch's allocator does not see shared memory
     ranks(2, check_memory, tmp_path, merge)
 
 
