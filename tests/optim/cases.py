@@ -46,7 +46,8 @@ OPTAX = {
     "scale_by_rms": lambda o: descend(
         o, o.scale_by_rms(initial_scale=0.3, eps_in_sqrt=False, bias_correction=True)
     ),
-    "scale_by_stddev": lambda o: descend(o, o.scale_by_stddev(eps=1e-2, bias_correction=True)),
+    # The first variance is g² - g². With a small eps, fp32's rounding of that would decide the update.
+    "scale_by_stddev": lambda o: descend(o, o.scale_by_stddev(eps=0.25, bias_correction=True)),
     "scale_by_rss": lambda o: descend(o, o.scale_by_rss(0.5, 1e-2)),
     "scale_by_lion": lambda o: descend(
         o, o.scale_by_lion(), o.scale_by_lion(0.5, mode="smooth", smooth_beta=3.0)
