@@ -9,6 +9,7 @@ import torch
 
 import fzero as fz
 
+NEED_HF = ("fzero.hf", "fzero._peft", "fzero._transformers", "fzero.nn.switches")
 START = torch.linspace(-1, 2, 35).view(5, 7)
 BATCHES = torch.randn(3, 2, 4, 5, generator=torch.Generator().manual_seed(0))  # step, rank, row
 
@@ -39,9 +40,9 @@ def main():
         whole = fz.full_params(fz.load("run", state))
         torch.testing.assert_close(whole["w"], plain(optimizer is fz.lamb), rtol=1e-6, atol=1e-6)
         print("matches", flush=True)
-    # No module may need more than the declared dependencies.
+    # No module of the core may need more than the declared dependencies.
     for module in pkgutil.walk_packages(fz.__path__, "fzero."):
-        if module.name != "fzero.__main__":
+        if module.name != "fzero.__main__" and not module.name.startswith(NEED_HF):
             importlib.import_module(module.name)
     if not fz.__file__.startswith(sys.prefix):
         sys.exit(f"{fz.__file__} is not the installed copy")
