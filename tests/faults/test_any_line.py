@@ -4,6 +4,8 @@ import os
 import random
 import sys
 import time
+import traceback
+import weakref
 from functools import partial
 
 import optree
@@ -24,11 +26,15 @@ class Injected(Exception):
     pass
 
 
+def is_finalizer(code):
+    return code.co_name == "__del__" or code is weakref.finalize.__call__.__code__
+
+
 class Tracer:
     """Lists the lines of fzero that this thread passes, or raises when it first gets to `target`."""
 
     def __init__(self, target=None):
-        self.target, self.lines, self.fired = target, {}, False
+        self.target, self.lines, self.fired, self.in_finalizer = target, {}, False, False
 
     def __call__(self, frame, event, arg):
         if not frame.f_code.co_filename.startswith(SOURCE):
@@ -36,6 +42,7 @@ class Tracer:
         line = (os.path.relpath(frame.f_code.co_filename, SOURCE), frame.f_lineno)
         if event == "line" and line == self.target:
             self.fired = True
+            self.in_finalizer = any(is_finalizer(caller.f_code) for caller, _ in traceback.walk_stack(frame))
             raise Injected("planted")
         if event == "line":
             self.lines[line] = None
@@ -96,11 +103,14 @@ def agree(value):
 
 
 def attempt(job, name, victim, line):
-    """How the call ended: with the error on all ranks, or after its last vote on the victim alone."""
+    """How the call ended: with the error on all ranks, or after its last vote on the victim alone.
+
+    No exception leaves a finalizer. After one in there, the call must end well on all ranks.
+    """
     state, started, error = job.first.replace(), time.monotonic(), None
     job.tracer = tracer = Tracer(line if fz.rank() == victim else None)
     try:
-        job.call(name, state)
+        result = job.call(name, state)
     except Exception as raised:
         error = raised
     job.tracer = None
@@ -117,6 +127,11 @@ def attempt(job, name, victim, line):
         assert_same(fz.load(job.folder / "new", job.second), job.first)
     if not any(agree(tracer.fired)):
         return "not reached"
+    if any(agree(tracer.in_finalizer)):
+        assert not any(raised), line
+        if name != "save":  # whose files were compared above
+            assert_same(result, job.call(name, job.first.replace()))
+        return "in a finalizer"
     assert raised[victim], line
     return "all ranks" if all(raised) else "after the last vote"
 
