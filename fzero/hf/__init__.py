@@ -6,8 +6,9 @@ if missing := [name for name in ("transformers", "peft") if not importlib.util.f
     raise ImportError(f"fzero.hf needs {' and '.join(missing)}; run pip install 'fzero[hf]'")
 
 from fzero.hf.loading import from_pretrained
+from fzero.hf.parallel import parallelize
 from fzero.hf.saving import save_pretrained
 from fzero.hf.tensors import whole_tensors
 from fzero.hf.trainer import sharded
 
-__all__ = ["from_pretrained", "save_pretrained", "sharded", "whole_tensors"]
+__all__ = ["from_pretrained", "parallelize", "save_pretrained", "sharded", "whole_tensors"]

@@ -47,6 +47,7 @@ def model_of(
     """
     if not isinstance(apply, Apply):
         raise FzeroError(f"expected the apply of hf.from_pretrained or fz.from_module, not {apply!r}")
+    apply = apply.unchanged or apply  # the tensors are whole, even if the state holds blocks of them
     store, params = store_of(state), {}
     untied = {path: named_tensors(apply.meta_copy())[path] for path in apply.untied.values()}
     for name, meta in (apply.metas | untied).items():

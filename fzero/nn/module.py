@@ -1,5 +1,6 @@
 """Turns an `nn.Module` into a dict of tensors and a pure function."""
 
+import copy
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -25,11 +26,13 @@ from fzero.nn.libraries import has_adapters, is_pretrained, kept_in_fp32
 from fzero.nn.quantised import Packed, taken_apart
 from fzero.nn.skeleton import Skeleton, is_compiled
 from fzero.nn.unsupported import NewState, check_module
-from fzero.nn.wrappers import put
+from fzero.nn.wrappers import named_tensors, put
 from fzero.params.context import current_context
 from fzero.params.lazy import Lazy, materialized
 from fzero.params.traits import copy_traits
 from fzero.params.views import Bindings, Bound, BufferSlot, ParamView
+
+Check = Callable[[dict[str, Tensor], Bindings | None], None]
 
 
 def from_module(
@@ -126,24 +129,10 @@ class Apply:
         """`module` is the caller's `original`, or a copy in which the `packed` weights are taken apart."""
         # On the meta device, a weight that binding has missed fails loudly.
         self.metas = {name: _meta(tensor) for name, tensor in tensors.items()}
-        metas = list(self.metas.values())
-        bare = Skeleton(module, list(tensors.values())).copy(metas)[0]
-        modules = dict(bare.named_modules())
-        self._skeleton, self._training, self._modules = Skeleton(bare, metas), training, [*modules.values()]
-        # A part in eval mode within a training model, such as a frozen norm, stays in it by default.
-        self._follow_mode = [each for each in self._modules if each.training or not module.training]
-        # The submodules that need real memory behind their weights.
-        self._blocks = [each for each in self._modules if is_compiled(each) or isinstance(each, nn.RNNBase)]
-        for pattern in as_patterns("from_module(materialize=...)", materialize):
-            if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
-                raise no_match("from_module(materialize=...)", pattern, list(modules))
-            self._blocks += [each for each in matched if each not in self._blocks]
-        self.block_names = {name for name, each in modules.items() if each in self._blocks}
-        self.kept_in_fp32 = kept_in_fp32(bare)
-        kept = {
-            id(self.metas[name]): dtypes for name, dtypes in self.kept_in_fp32.items() if name in self.metas
-        }
-        self._cast_inputs, self._casts = cast_inputs, LayerCasts(self._modules, cast_inputs, kept)
+        bare = Skeleton(module, list(tensors.values())).copy(list(self.metas.values()))[0]
+        self._training, self._cast_inputs = training, cast_inputs
+        self._materialize = as_patterns("from_module(materialize=...)", materialize)
+        self._adopt(bare, packed)
         # Names that are tied in the module, but that `init` found apart in its files, with their leaves.
         self.untied: dict[str, str] = {}
         self._switches = None
@@ -152,6 +141,28 @@ class Apply:
 
             self._switches = Switches(original, bare)
         self._watch = Watch(original, ignored=self._switches.names if self._switches else ())
+        # If `changed` made this: the apply that runs the module as it was, and the check of what is bound.
+        self.unchanged: Apply | None = None
+        self._check: Check | None = None
+
+    def _adopt(self, bare: nn.Module, packed: list[Packed]) -> None:
+        """Sets all that depends on the module, which holds `self.metas`."""
+        metas, modules = list(self.metas.values()), dict(bare.named_modules())
+        self._skeleton, self._modules = Skeleton(bare, metas), [*modules.values()]
+        # A part in eval mode within a training model, such as a frozen norm, stays in it by default.
+        self._follow_mode = [each for each in self._modules if each.training or not bare.training]
+        # The submodules that need real memory behind their weights.
+        self._blocks = [each for each in self._modules if is_compiled(each) or isinstance(each, nn.RNNBase)]
+        for pattern in self._materialize:
+            if not (matched := [each for name, each in modules.items() if fnmatchcase(name, pattern)]):
+                raise no_match("from_module(materialize=...)", pattern, list(modules))
+            self._blocks += [each for each in matched if each not in self._blocks]
+        self.block_names = {name for name, each in modules.items() if each in self._blocks}
+        self.kept_in_fp32 = kept_in_fp32(bare)
+        kept = {
+            id(self.metas[name]): dtypes for name, dtypes in self.kept_in_fp32.items() if name in self.metas
+        }
+        self._casts = LayerCasts(self._modules, self._cast_inputs, kept)
         self._packed = [(modules[weight.layer], weight) for weight in packed]
         self._with_buffers = [each for each in self._modules if own_buffers(each)]
         # A copy that outlives its last reference is a cycle, which only the garbage collector frees.
@@ -177,6 +188,20 @@ class Apply:
     def meta_copy(self, at_least: torch.dtype | None = None) -> nn.Module:
         """The module as `from_module` took it, on the meta device, for the caller to change."""
         return self._skeleton.copy([_meta(each, at_least) for each in self.metas.values()])[0]
+
+    def changed(self, module: nn.Module, check: Check) -> "Apply":
+        """The same apply around a `meta_copy` with other hooks, forwards or settings, but the same tensors.
+
+        `check` gets the tensors by name, and the bindings of their state, before they are bound.
+        """
+        new, tensors = copy.copy(self), named_tensors(module)  # both have the one `untied` that `init` fills
+        new.metas = {name: tensors[name] for name in self.metas}
+        new.unchanged, new._check = self, check
+        new._adopt(module, [weight for _, weight in self._packed])
+        if self._switches:
+            places = self._skeleton.module.named_modules()
+            new._switches = self._switches.for_copy({old: module.get_submodule(at) for at, old in places})
+        return new
 
     @_torch.untraced
     def _check_changes(self) -> tuple[Any, ...]:
@@ -216,6 +241,8 @@ class Apply:
     def _bind(
         self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None, moved: tuple[Any, ...]
     ) -> nn.Module:
+        if self._check:
+            self._check(dict(zip(self.metas, tensors, strict=False)), bindings)
         bound, copies = self._skeleton.copy(tensors[: len(self.metas)])
         for name, tensor in zip(self.untied, tensors[len(self.metas) :], strict=True):
             if tensor is not None:  # the params may be those from before `init`, with the tie

@@ -1,8 +1,9 @@
 """Makes peft's `disable_adapter`, `set_adapter` and `merge_adapter` work inside a loss."""
 
+import copy
 import warnings
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
@@ -39,6 +40,13 @@ class Switches:
         for theirs, own in pairs:
             if vars(own).keys() & self.names:
                 _taken.setdefault(theirs, []).append(_active(own))
+
+    def for_copy(self, twins: Mapping[nn.Module, Any]) -> "Switches":
+        """The same for a copy of the skeleton."""
+        new = copy.copy(self)
+        new._layers = [twins[own] for own in self._layers]
+        new._pairs = [(theirs, twins[own]) for theirs, own in self._pairs]
+        return new
 
     def moved(self) -> tuple[Switch, ...]:
         """The switches that stand otherwise than in the skeleton. What was disabled there stays so."""
