@@ -5,7 +5,10 @@ them. Run on deferred tensors, that code leaves a formula for each weight, to be
 Operations that turn weights into weights are recorded. All others compute their operands and run at once.
 """
 
+import math
+from bisect import bisect_right
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import optree
@@ -15,19 +18,11 @@ from torch import Tensor
 from fzero import _torch
 from fzero._torch import Operator, written_arguments
 from fzero.errors import FzeroError
-from fzero.layout.formulas import Formula, Term, constant, view_like
+from fzero.layout.formulas import Formula, Reader, Term, constant, view_like
 
 _COPIES = {"clone", "_to_copy"}
-_MOVES = _COPIES | {
-    "cat",
-    "stack",
-    "view",
-    "_unsafe_view",
-    "index",
-    "index_select",
-    "repeat",
-    "constant_pad_nd",
-}
+_JOINS = {"cat", "stack"}
+_MOVES = {*_COPIES, *_JOINS, "view", "_unsafe_view", "index", "index_select", "repeat", "constant_pad_nd"}
 _PRODUCTS = {"mm", "bmm"}
 
 
@@ -126,6 +121,10 @@ class _Call:
     def __call__(self, *tensors: Tensor) -> Any:
         return self._run(tensors, {})
 
+    def argument(self, position: int, name: str, default: Any) -> Any:
+        args, kwargs = self._structure.unflatten(self._leaves)
+        return args[position] if position < len(args) else kwargs.get(name, default)
+
     def on_meta(self, tensors: list[Tensor]) -> Any:
         metas = [x._view if isinstance(x, Deferred) else x.to("meta") for x in tensors]
         return self._run(metas, {"device": torch.device("meta")} if self.name == "_to_copy" else {})
@@ -198,7 +197,44 @@ def _record(call: _Call, tensors: list[Tensor], meta: Tensor) -> Formula:
         formula = replace(formula, codes=next(filter(None, (term.formula.codes for term in terms)), None))
     if call.name in _COPIES and meta.is_contiguous() and (read := terms[0].reader()):
         formula = replace(formula, read=lambda start, stop: read(start, stop).to(meta.dtype))
+    if call.name in _JOINS and meta.is_contiguous() and meta.numel():
+        formula = replace(formula, read=_joined_reader(terms, meta, call.argument(1, "dim", 0)))
     return formula
+
+
+def _joined_reader(terms: tuple[Term, ...], joined: Tensor, dim: int) -> Reader | None:
+    """Reads of a cat or stack only the inputs that a range touches, so a rank reads only its own experts.
+
+    The result is a matrix with a row for each index before `dim`, and each input is a run of its columns.
+    """
+    readers = [read for term in terms if (read := term.reader())]
+    if len(readers) < len(terms):
+        return None
+    rows = math.prod(joined.shape[:dim])
+    widths = [term.view.numel() // rows for term in terms]
+    *firsts, width = accumulate(widths, initial=0)
+
+    def next_part(start: int, stop: int) -> Tensor:
+        row, column = divmod(start, width)
+        if column == 0 and (count := (stop - start) // width):
+            runs = zip(readers, widths, strict=True)
+            return torch.cat([read(row * n, (row + count) * n).view(count, n) for read, n in runs], 1).view(
+                -1
+            )
+        index = bisect_right(firsts, column) - 1
+        first, end = row * widths[index] + column - firsts[index], (row + 1) * widths[index]
+        return readers[index](first, min(end, first + stop - start))
+
+    def read_joined(start: int, stop: int) -> Tensor:
+        parts = []
+        while start < stop:
+            parts.append(next_part(start, stop).to(joined.dtype))
+            start += len(parts[-1])
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat(parts) if parts else torch.empty(0, dtype=joined.dtype, device="cpu")
+
+    return read_joined
 
 
 def _write(call: _Call, tensors: list[Tensor], targets: list[Any]) -> Tensor:

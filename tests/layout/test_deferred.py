@@ -72,6 +72,28 @@ def test_a_part_of_a_cast_reads_only_that_part():
     assert x.term.reader()(1, 3).tolist() == [13, 14] and reads == [(13, 15)]
 
 
+JOINS = {
+    "experts": lambda x: torch.cat([torch.stack(x[:2].unbind()), torch.stack(x[2:].unbind())], dim=1),
+    "rows": lambda x: torch.cat([x[3:], x[:0], x[:2].half()]),
+    "last": lambda x: torch.stack([x[:2], x[2:]], -1).bfloat16(),
+    "middle": lambda x: torch.cat([x[:1].view(2, 1, 3), x[1:].view(2, 3, 3)], dim=-2),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_every_part_of_a_stack_or_cat_reads_only_as_many_elements(name):
+    read, expected = JOINS[name](deferred(reads := [])).term.reader(), JOINS[name](VALUES).view(-1)
+    for start in range(len(expected) + 1):
+        for stop in range(start, len(expected) + 1):
+            reads.clear()
+            assert_same_bits(read(start, stop), expected[start:stop])
+            assert sum(end - first for first, end in reads) == stop - start
+
+
+def test_a_cat_of_a_transpose_is_read_whole():
+    assert torch.cat([deferred([]).T, deferred([]).T]).term.reader() is None
+
+
 def test_real_operands_and_draws_are_taken_at_once_and_belong_to_one_rank():
     offset = torch.ones(6)
     x = deferred([]) + offset
