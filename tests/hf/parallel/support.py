@@ -105,7 +105,7 @@ def check(model, mesh, *, stage=3, steps=2, checkpointing=True, batches=microbat
         model.gradient_checkpointing_enable()
     params, apply = fz.from_module(model)
     apply, split = hf.parallelize(apply, **axes_of(mesh))
-    tx = chain(mesh, split, stage)
+    tx = fz.chain(fz.accumulate(8), chain(mesh, split, stage))  # the most microbatches that a step may have
     shard, shards = fz.data_shard(tx)
     state, history = fz.init(tx, params, device="cpu"), []
     step = fz.make_step(tx, lambda p, batch: loss_of(apply.bind(p), batch))
