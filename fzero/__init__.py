@@ -19,7 +19,7 @@ try:
     from fzero.grads.batch import Microbatches
     from fzero.grads.loss import Loss
     from fzero.grads.merges import Aux
-    from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, zero
+    from fzero.layout.spec import Disk, Host, Replicated, Sharded, ShardSpec, Split, zero
     from fzero.layout.tree import Buffer, Frozen
     from fzero.nn.module import from_module
     from fzero.params.lazy import materialize
@@ -40,7 +40,7 @@ try:
         skip_limit,
     )
     from fzero.transforms.rules import clip, ema, muon
-    from fzero.transforms.sharding import shard_optimizer
+    from fzero.transforms.sharding import data_shard, shard_optimizer
     from fzero.transforms.tile import Tile
     from fzero.update.commit import Metrics
 finally:
@@ -65,6 +65,7 @@ __all__ = [
     "Rule",
     "ShardSpec",
     "Sharded",
+    "Split",
     "Tile",
     "TrainState",
     "Transform",
@@ -77,6 +78,7 @@ __all__ = [
     "chain",
     "clip",
     "collectives",
+    "data_shard",
     "elementwise",
     "ema",
     "evaluate",

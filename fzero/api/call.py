@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fzero.comm.calls import Call, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
+from fzero.lowering.plan import Plan
 from fzero.params.context import current_context
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, topology_of
@@ -40,6 +41,7 @@ def open_call(
     if not votes["states"].agreed:
         problem = f"the ranks gave {call} different states, or states of different steps or hyperparams"
         raise on_all_ranks(FzeroError(f"{problem}; pass the same on all"))
+    _check_meshes([store.plan for store in stores])
     if votes["stale"].high:
         with control.together():
             for store in stores:
@@ -48,3 +50,18 @@ def open_call(
             store.gather_weights()
             store.stale = False
     return votes["value"].high
+
+
+def _check_meshes(plans: Sequence[Plan]) -> None:
+    """The axes of a call are those of its first state."""
+    for plan in plans[1:]:
+        lead, axes = plans[0], plan.split_axes
+        if axes and (
+            plan.mesh != lead.mesh
+            or axes.intersection(lead.shared_axes) != set(plan.shared_axes)
+            or plan.serves_blocks > lead.serves_blocks
+        ):
+            problem = f"a state is split along {sorted(axes)}, but the call's first state is not split alike"
+            raise on_all_ranks(
+                FzeroError(f"{problem}; give both chains the same mesh, and splits on those axes")
+            )

@@ -1,7 +1,9 @@
 """Runs a function of the weights without gradients, under any spec."""
 
-from collections.abc import Callable, Iterable, Mapping
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.containers import map_tensors
 from fzero.grads.loss import LossSums, read_loss
+from fzero.grads.partners import align
 from fzero.params.context import CallContext, current_context, states_in, stores_in
 from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
@@ -27,9 +30,9 @@ from fzero.transforms.recipe import Accumulate
 def evaluate(fn: Callable[..., Any], state: TrainState, *args: Any, gather_once: bool = False) -> Any:
     """Returns this rank's `fn(params, *args)`, run without gradients and with modules in eval mode.
 
-    If parameters are sharded, all ranks call it, but each `fn` may do any amount of work. `gather_once` holds
-    the whole model on each rank for the call, so that a decode needs no collectives. A `TrainState` among
-    `args` arrives as its params.
+    If parameters are sharded or split, all ranks call it. Each `fn` may do any amount of work. `gather_once`
+    holds the whole model on each rank for the call, so that a decode needs no collectives. A `TrainState`
+    among `args` arrives as its params.
 
     >>> state = fz.init(fz.shard_optimizer(fz.zero(3)), {"w": torch.tensor([1.0, 2.0])})
     >>> fz.evaluate(lambda params, x: params["w"] @ x, state, torch.ones(2))
@@ -67,10 +70,10 @@ def _open_and_evaluate(
 
 
 def _needs_all_ranks(*trees: Any) -> bool:
-    """Whether a state among them has sharded weights, or new masters that must be gathered."""
+    """Whether a state among them has sharded or split weights, or new masters that must be gathered."""
     for state in states_in(trees):
         plan = topology_of(state).plan
-        if any(unit.lazy for unit in plan.units):
+        if plan.split_axes or any(unit.lazy for unit in plan.units):
             return True
         if any(unit.divided for unit in plan.trained) and store_of(state).stale:
             return True
@@ -118,29 +121,50 @@ def mean_loss(
     (tensor(0.7500), None)
     """
     control, store = control_of([state]), store_of(state)
-    precision, k, sums = store.plan.precision, store.plan.recipe.get(Accumulate).k, LossSums(store.device)
+    plan, numbers = store.plan, itertools.count()
+    sums = LossSums(store.device, repeats=plan.data_grid.block > 0)
+    key = (store.history.seed, store.history.calls, plan.data_grid.replica, "eval")
 
-    def run(params: Any, *args: Any) -> None:
-        if isinstance(batches, Mapping | Tensor):
-            raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
+    def run(microbatches: Iterable[Any], filler: bool, params: Any, *args: Any) -> None:
         context = current_context()
         assert context is not None
-        meetings, key = context.meetings(), (store.history.seed, store.history.calls, store.plan.rank, "eval")
-        meetings.microbatch = -1
-        for batch in batches:
-            for part in split_any(batch, k) if isinstance(batch, Microbatches) else [batch]:
-                meetings.microbatch += 1
-                part = to_device(part, store.device, precision.batch_dtype)
-                own = context.views[0].params()  # new containers, as in a step
-                with seeded(
-                    store.device, (*key, meetings.microbatch)
-                ):  # not the loader: its draws are its own
-                    sums.add(read_loss(loss_fn(own, part, *args), store.device))
+        meetings = context.meetings()
+        meetings.microbatch, meetings.filler = -1, filler
+        for part in microbatches:
+            meetings.microbatch += 1
+            part = to_device(part, store.device, plan.precision.batch_dtype)
+            own = context.views[0].params()  # new containers, as in a step
+            with seeded(store.device, (*key, next(numbers))):  # not the loader: its draws are its own
+                loss = read_loss(loss_fn(own, part, *args), store.device)
+            if not filler:
+                sums.add(loss)
 
     args = arguments_to_device(args, store.device)
     open_call(control, [store, *stores_in(args)], nests=not _needs_all_ranks(state, args))
-    _evaluate(run, store, args, gather_once=False, in_round=True)
+    for microbatches, filler in _rounds(store, _microbatches(batches, plan.recipe.get(Accumulate).k)):
+        _evaluate(partial(run, microbatches, filler), store, args, gather_once=False, in_round=True)
     if not control.vote(aux=sums.digest)["aux"].agreed:
         sums.agree_on_aux(control)
-    store.topology.data.all_reduce(totals := sums.vector)()
-    return sums.results(totals, sums.merged(store.topology.data, control), store.plan.report_dtype)
+    store.topology.world.all_reduce(totals := sums.vector)()
+    return sums.results(totals, sums.merged(store.topology.world, control), store.plan.report_dtype)
+
+
+def _microbatches(batches: Iterable[Any], k: int) -> Iterator[Any]:
+    if isinstance(batches, Mapping | Tensor):
+        raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
+    for batch in batches:
+        yield from split_any(batch, k) if isinstance(batch, Microbatches) else [batch]
+
+
+def _rounds(store: Store, microbatches: Iterator[Any]) -> Iterator[tuple[Iterable[Any], bool]]:
+    """The microbatches of each round, and whether they are fillers. Under a split, ranks go one by one."""
+    if not store.plan.split_axes:
+        yield microbatches, False
+        return
+    while True:
+        with store.topology.control.together():
+            own = list(itertools.islice(microbatches, 1))
+        aligned = align(store.topology, own, read_devices=True)
+        if not aligned.most:
+            return
+        yield aligned.microbatches, not own

@@ -118,4 +118,4 @@ def _copy(old: Store, source: LogicalTensor, new: Store, target: LogicalTensor) 
         share = source.share()
     whole = redistribute(old.topology, {source: share}, SHARES, WHOLE)[source]
     with new.disk_errors():
-        target.write(target.start, whole.view(-1)[target.start : target.stop])
+        target.write(target.start, target.pick(whole))

@@ -15,6 +15,7 @@ from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
+from fzero.grads.partners import align
 from fzero.layout.nodes import register_node
 from fzero.params.context import CallContext, stores_in
 from fzero.state.store import Store
@@ -71,9 +72,14 @@ class _Chains:
         except Exception as raised:
             error = raised
         most = open_call(control, stores + others, len(microbatches), error)
+        real, topology = len(microbatches), stores[0].topology
+        if topology.plan.split_axes:
+            # Reading a batch that lies on the device is a wait, which only the first step takes.
+            microbatches, real, _ = align(topology, microbatches, read_devices=not topology.compared_batches)
+            topology.compared_batches = True
         with torch.inference_mode(False), CallContext(stores, args, training=True) as context:
             backward = Backward(context, lambda params, *rest: loss_fn(self.pack(params), *rest), most)
-            return backward.run(microbatches)
+            return backward.run(microbatches, real)
 
     def commit(self, state: Any, handles: list[GradHandle], donate: bool) -> tuple[Any, Any]:
         olds = self.unpack(state)

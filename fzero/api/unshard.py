@@ -22,7 +22,7 @@ Chosen = dict[LogicalTensor, Tensor | None]  # a share that is laid out like eac
 def _join(state: TrainState, choose: Callable[[Store], Chosen], device: Any) -> dict[str, Tensor]:
     control, chosen, error = control_of([state]), {}, None
     # Of a state that is divided nowhere, one rank may ask alone.
-    divided = isinstance(state, TrainState) and any(unit.divided for unit in topology_of(state).plan.units)
+    divided = isinstance(state, TrainState) and topology_of(state).plan.scattered
     Call.current().solitary |= not divided
     try:
         chosen = choose(store_of(state))

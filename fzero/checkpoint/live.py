@@ -52,10 +52,11 @@ def sample(held: LogicalTensor) -> dict[int, float]:
     """Of a few evenly spaced values, those that this rank holds, by their number."""
     count = min(_SAMPLE, held.numel)
     places = {number: (2 * number + 1) * held.numel // (2 * count) for number in range(count)}
+    offsets = {n: (held.block.offset(at), held.block.offset(at + 1)) for n, at in places.items()}
     return {
-        number: held.read(at, at + 1).cpu().to(torch.complex128).real.nan_to_num().item()
-        for number, at in places.items()
-        if held.start <= at < held.stop
+        number: held.read(start, stop).cpu().to(torch.complex128).real.nan_to_num().item()
+        for number, (start, stop) in offsets.items()
+        if held.start <= start < stop <= held.stop
     }
 
 
@@ -84,7 +85,7 @@ def _aggregate_live(source: TrainState) -> Checkpoint:
     store = store_of(source)
     control, saved, tensors = store.topology.control, saved_tensors(store), []
     control.vote()
-    ranges = control.exchange([(held.start, held.stop if held.primary else held.start) for held in saved])
+    ranges = control.exchange([_span(held, store.plan.rank) for held in saved])
     for held, spans in zip(saved, zip(*ranges, strict=True), strict=True):
         with store.disk_errors():
             share = held.share()
@@ -93,3 +94,10 @@ def _aggregate_live(source: TrainState) -> Checkpoint:
         pieces = joined(((rank, whole[slice(*spans[rank])]) for rank in ranks), 0, held.numel)
         tensors.append(Stored(held.path, held.slot, held.kind, held.shape, held.dtype, pieces, held.aliases))
     return Checkpoint("a live state", "fzero", tensors=tuple(tensors), extra=source.extra, **summary(store))
+
+
+def _span(held: LogicalTensor, rank: int) -> tuple[int, int]:
+    """The flat range that counts as this rank's piece. Strided blocks make no ranges, so rank 0 has all."""
+    if held.block.strided:
+        return 0, held.numel * (rank == 0)
+    return held.cover.start, held.cover.stop if held.primary else held.cover.start

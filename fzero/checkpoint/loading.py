@@ -135,9 +135,7 @@ def _choose(
 def _open(location: Path, like: Store, strict: bool, only_weights: bool) -> tuple[Checkpoint, Sources]:
     control = like.topology.control
     ranges = {
-        (name, held.slot): range(held.start, held.stop)
-        for held in like.tensors.values()
-        for name in (held.path, *held.aliases)
+        (name, held.slot): held.cover for held in like.tensors.values() for name in (held.path, *held.aliases)
     }
     with control.together():
         checkpoint, audit = formats.read_portion(location, Portion(control.rank, control.size, ranges))
@@ -211,13 +209,16 @@ def _read(sources: Sources, into: Store | None) -> None:
     """Reads and checks this rank's ranges."""
     for wanted, tensor in sources.items():
         held = into.tensors[wanted.path, wanted.slot] if into else None
-        for chunk in tensor.chunks(wanted.start, wanted.stop):
+        for chunk in tensor.chunks(wanted.cover.start, wanted.cover.stop):
             if held is None:
                 chunk.read()
-            elif chunk.piece.fill and _on_host(held) and held.dtype == tensor.dtype:
-                chunk.piece.fill(chunk.start, held.read(chunk.span.start, chunk.span.stop))
+            elif (
+                chunk.piece.fill and _on_host(held) and held.dtype == tensor.dtype and not held.block.strided
+            ):
+                start = held.block.offset(chunk.span.start)
+                chunk.piece.fill(chunk.start, held.read(start, start + len(chunk.span)))
             else:
-                held.write(chunk.span.start, chunk.read())
+                held.write_covered(chunk.span.start, chunk.read())
 
 
 def _on_host(held: LogicalTensor) -> bool:

@@ -9,6 +9,7 @@ import json
 import uuid
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -133,7 +134,7 @@ def _usable_store(state: TrainState, timeout: float) -> Store:
     try:
         return store_of(state)
     except FzeroError as error:
-        if isinstance(state, TrainState) and any(unit.divided for unit in topology_of(state).plan.units):
+        if isinstance(state, TrainState) and topology_of(state).plan.scattered:
             topology_of(state).control.vote(error=error, timeout=timeout)
         raise
 
@@ -168,12 +169,14 @@ def _start_together(
     if unseen := [rank for rank in range(control.size) if not seen[rank]]:
         directory.discard(staging)
         raise on_all_ranks(_not_shared(unseen, request.root))
+    share.join_ahead()
     return partial(_write, share, staging, tags[0], request.keep)
 
 
 def _write(share: Share, staging: Path, tag: str, keep: int | None, control: ControlGroup) -> Path:
     try:
-        with control.together():
+        # A rank that fails between collectives cannot reach a vote, so its error ends the call instead.
+        with nullcontext() if share.communicates else control.together():
             report = share.write(staging)
         reports, name = control.collect(report), ""
         with control.together():

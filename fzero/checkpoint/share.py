@@ -8,6 +8,7 @@ import torch
 
 from fzero.checkpoint import files, live
 from fzero.checkpoint.contents import CHUNK_BYTES, runs
+from fzero.checkpoint.joining import Joiner
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
 from fzero.storage.pool import allocate
@@ -24,6 +25,7 @@ class Share:
         self._streams: dict[int, files.Stream] = {}
         self._ranges: dict[int, dict[str, int]] = {}
         self._samples: dict[int, dict[int, float]] = {}
+        strided: dict[int, LogicalTensor] = {}
         for index, held in enumerate(live.saved_tensors(store)):
             record = {name: getattr(held, name) for name in ("path", "slot", "kind", "shape", "aliases")}
             if birth := store.history.births.get((held.path, held.slot)):
@@ -31,19 +33,35 @@ class Share:
             self._tensors.append(record | {"dtype": files.dtype_name(held.path, held.dtype)})
             if held.kind == "frozen" and not frozen:
                 self._samples[index] = live.sample(held) if held.primary else {}
+            elif held.block.strided:
+                strided[index] = held
             elif held.primary and held.start < held.stop:
-                shape = held.shape if held.stop - held.start == held.numel else held.local_shape
-                chunks = _snapshot(held) if snapshot else _chunks(held)
-                self._streams[index] = files.Stream(f"{held.slot}/{held.path}", shape, held.dtype, chunks)
-                self._ranges[index] = {"rank": self._rank, "start": held.start, "stop": held.stop}
+                self._add(index, held, held.cover, _snapshot(held) if snapshot else _chunks(held))
+        self._joiner, self._snapshot = Joiner(store.topology, strided.values()), snapshot
+        self.communicates = bool(strided) and not snapshot  # whether `write` does, on any rank
+        places = {held: index for index, held in strided.items()}
+        for held in self._joiner.own:
+            self._add(places[held], held, range(held.numel), self._joiner.chunks(held))
+
+    def _add(self, index: int, held: LogicalTensor, span: range, chunks: Iterable[torch.Tensor]) -> None:
+        shape = held.shape if len(span) == held.numel else (len(span),)
+        self._streams[index] = files.Stream(f"{held.slot}/{held.path}", shape, held.dtype, chunks)
+        self._ranges[index] = {"rank": self._rank, "start": span.start, "stop": span.stop}
+
+    def join_ahead(self) -> None:
+        """Completes a snapshot, which takes collectives if leaves are split. All ranks call it."""
+        if self._snapshot:
+            self._joiner.finish()
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Writes this rank's file, if it has anything to write, and reports on it."""
         name = f"rank-{self._rank:05d}.safetensors"
         streams, self._streams = self._streams, {}  # A snapshot is freed as soon as it is written.
-        if not streams:
+        written = files.write(folder / name, list(streams.values())) if streams else None
+        self._joiner.finish()
+        if written is None:
             return {"files": {}, "pieces": {}, "samples": self._samples}
-        record, places = files.write(folder / name, list(streams.values()))
+        record, places = written
         pieces = {
             index: {**self._ranges[index], "file": name, **places[s.name]} for index, s in streams.items()
         }

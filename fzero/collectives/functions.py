@@ -6,6 +6,7 @@ All are hidden from torch.compile, which would replay what it saw of one meeting
 import math
 import numbers
 import zlib
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from fzero._torch import untraced
 from fzero.comm import job
 from fzero.comm.meetings import Label, Result, Wish
-from fzero.errors import FzeroError
+from fzero.errors import FzeroError, check_count
 from fzero.params.context import CallContext, current_context
 from fzero.storage.device import upload
 
@@ -25,6 +26,7 @@ class _Collective(NamedTuple):
     label: Label
     mean: bool = False
     transposes: int = 0  # in backward: the meeting of the forward collective, so that two cannot be mixed up
+    sizes: tuple[int, ...] = ()  # if it is ragged: the rows for each rank
 
 
 class _Run(torch.autograd.Function):
@@ -35,14 +37,21 @@ class _Run(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, anchor: Tensor, what: _Collective, differentiable: bool) -> Tensor:
-        gathers = what.wish == Wish.ALL_GATHER
-        agreed = (tuple(x.shape[1:] if gathers else x.shape), what.label.name, what.transposes)
+        uneven = what.wish in (Wish.ALL_GATHER, Wish.RAGGED)
+        agreed = (tuple(x.shape[1:] if uneven else x.shape), what.label.name, what.transposes)
         signature = zlib.crc32(repr(agreed).encode())
+        # The copy also gathers a lazy tensor, which could not be done in the middle of a meeting.
         matrix = x.clone(memory_format=torch.contiguous_format).view(len(x), math.prod(x.shape[1:]))
         meetings = _context().meetings()
-        result: Result = meetings.join(what.wish, matrix, what.axis, signature, differentiable, what.label)
+        if meetings.filler:
+            _check_filler(what)
+        result: Result = meetings.join(
+            what.wish, matrix, what.axis, signature, differentiable, what.label, what.sizes
+        )
         y = result.values.view(len(result.values), *x.shape[1:]).detach()
-        ctx.what = what._replace(label=what.label._replace(backward=True), transposes=result.meeting)
+        ctx.what = what._replace(
+            label=what.label._replace(backward=True), transposes=result.meeting, sizes=result.sizes
+        )
         ctx.start, ctx.rows = result.start, len(x)
         # A checkpoint recomputes up to its last saved tensor. With this, it gets this far on every rank.
         ctx.save_for_backward(anchor)
@@ -63,6 +72,17 @@ class _Run(torch.autograd.Function):
 def _run(x: Tensor, what: _Collective) -> Tensor:
     anchor = torch.empty(0, device="cpu", requires_grad=True)
     return _Run.apply(x, anchor, what, x.requires_grad and torch.is_grad_enabled())
+
+
+def _check_filler(what: _Collective) -> None:
+    """A filler's rows must reach no other rank's result. In an all-to-all they stay rows of their own."""
+    shared = what.axis in _context().views[0].store.plan.shared_axes
+    if not (shared or what.wish in (Wish.ALL_TO_ALL, Wish.RAGGED)):
+        raise FzeroError(
+            f"this rank is out of microbatches, but holds blocks that others need, so it reruns one; "
+            f"{what.label.name} would mix that into their results. Give all ranks equally many microbatches, "
+            "as Loader(drop_last=True) does"
+        )
 
 
 def _context() -> CallContext:
@@ -174,16 +194,28 @@ def all_gather(x: Tensor, axis: str | None = None, dim: int = 0) -> Tensor:
 
 
 @untraced
-def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_dim: int = 0) -> Tensor:
+def all_to_all(
+    x: Tensor,
+    axis: str | None = None,
+    split_dim: int = 0,
+    concat_dim: int = 0,
+    *,
+    sizes: Sequence[int] | None = None,
+) -> Tensor:
     """Cuts `x` evenly along `split_dim`, sends part i to rank i, and joins what comes on `concat_dim`.
 
-    All ranks bring the same shape, and each needs a microbatch.
+    All ranks bring the same shape, and each needs a microbatch. With `sizes`, part i has the length
+    `sizes[i]` instead, which may differ among ranks; both dimensions must then be the same.
 
     >>> fz.collectives.all_to_all(torch.arange(4))
     tensor([0, 1, 2, 3])
     """
     _check_axis("all_to_all", axis, "split_dim")
     x, size = _tensor("all_to_all", x, split_dim, concat_dim), axis_size(axis)
+    if sizes is not None:
+        if split_dim % x.ndim != concat_dim % x.ndim:
+            raise FzeroError(f"all_to_all with sizes joins along split_dim; pass concat_dim={split_dim}")
+        return _ragged(x, axis, split_dim, sizes)
     if x.shape[split_dim] % size:
         raise FzeroError(
             f"all_to_all cannot cut dimension {split_dim} of {tuple(x.shape)} into {size} equal parts"
@@ -197,3 +229,17 @@ def all_to_all(x: Tensor, axis: str | None = None, split_dim: int = 0, concat_di
         .movedim(0, concat_dim)
         .flatten(concat_dim, concat_dim + 1)
     )
+
+
+def _ragged(x: Tensor, axis: str | None, dim: int, sizes: Sequence[int]) -> Tensor:
+    listed = sizes.tolist() if isinstance(sizes, Tensor) else sizes
+    rows = tuple(check_count("all_to_all", "each of sizes", each, low=0) for each in listed)
+    if len(rows) != axis_size(axis) or sum(rows) != x.shape[dim]:
+        raise FzeroError(
+            f"all_to_all: sizes must have a number for each of {axis_size(axis)} ranks, and add up to "
+            f"{x.shape[dim]}, not {list(rows)}"
+        )
+    if len(rows) == 1:
+        return x
+    what = _Collective(Wish.RAGGED, axis, Label.of("all_to_all", x), sizes=rows)
+    return _run(x.movedim(dim, 0), what).movedim(0, dim)

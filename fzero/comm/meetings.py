@@ -6,6 +6,7 @@ same one, or are out of microbatches. A rank that finds others passing asks agai
 """
 
 import inspect
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Wish(IntEnum):
     SUM = 4
     ALL_GATHER = 5
     ALL_TO_ALL = 6
+    RAGGED = 7  # an all-to-all in which each rank says how many rows go to each other
 
 
 class Request(NamedTuple):
@@ -51,7 +53,7 @@ class Request(NamedTuple):
         if other.wish == Wish.COUNT:
             later = self.wish != Wish.PASSING and self.microbatch > other.microbatch
             return later or self.wish in (Wish.DONE, Wish.CALL)
-        can_idle = other.wish not in (Wish.CALL, Wish.ALL_TO_ALL)
+        can_idle = other.wish not in (Wish.CALL, Wish.ALL_TO_ALL, Wish.RAGGED)
         return can_idle and self.wish in (Wish.DONE, Wish.CALL) and self.microbatch < other.microbatch
 
 
@@ -74,6 +76,14 @@ class Result(NamedTuple):
     ranks: int  # how many ranks asked for it
     differentiable: bool  # whether any of them needs a gradient
     meeting: int  # which meeting of the call it was, the same on all its ranks
+    sizes: tuple[int, ...] = ()  # if it is ragged: how many rows came from each rank
+
+
+class _Asking(NamedTuple):
+    request: Request
+    matrix: Tensor | None = None
+    label: Label | None = None
+    sizes: tuple[int, ...] = ()
 
 
 class Meetings:
@@ -83,9 +93,10 @@ class Meetings:
         self._agenda, self._mesh, self._device = agenda, mesh, device
         self._code = agenda.add(Task(self._hold))
         self.microbatch = -1  # the last that this rank began
+        self.filler = False  # whether that one counts nothing, and only serves the blocks of this rank
         self.joined = 0  # collectives that this rank's loss has made
         self._held = 0
-        self._asking: tuple[Request, Tensor, Label | None] | None = None
+        self._asking: _Asking | None = None
 
     @untraced
     def join(
@@ -96,15 +107,13 @@ class Meetings:
         signature: int = 0,
         differentiable: bool = False,
         label: Label | None = None,
+        sizes: tuple[int, ...] = (),
     ) -> Result:
-        """Runs a collective on a contiguous matrix, which it may overwrite. A gather's rows may differ."""
+        """Runs a collective on a contiguous matrix, which a sum overwrites. The ranks' rows may differ."""
         number = 0 if axis is None else 1 + self._mesh.names.index(axis)
         microbatch, dtype, (rows, width) = self.microbatch, _DTYPES.index(matrix.dtype), matrix.shape
-        self._asking = (
-            Request(wish, microbatch, number, dtype, width, signature, rows, differentiable),
-            matrix,
-            label,
-        )
+        request = Request(wish, microbatch, number, dtype, width, signature, rows, differentiable)
+        self._asking = _Asking(request, matrix, label, sizes)
         try:
             while (outcome := self._agenda.need(self._code)) is None:
                 self._agenda.forget()
@@ -121,8 +130,9 @@ class Meetings:
         bystander = Request(Wish.DONE if self._agenda.done else Wish.PASSING, self.microbatch)
         # An error can leave a request behind, and the mismatch that it made would hide the error.
         asked = None if self._agenda.failed else self._asking
-        own, matrix, label = asked or (bystander, None, None)
+        own, matrix, label, sizes = asked or _Asking(bystander)
         table = [Request(*row) for row in control.gather(own)]
+        sent = self._all_sizes(table, sizes)
         outcome, stuck = None, []
         progress = any(request.wish == Wish.PASSING for request in table)
         for axis in sorted({request.axis for request in table if request.wish >= Wish.CALL}):
@@ -141,11 +151,19 @@ class Meetings:
                 if control.rank in row:
                     joins = _same(own, wanted)
                     result = self._run(group, wanted, [table[r] for r in row], matrix if joins else None)
+                    if wanted.wish == Wish.RAGGED:
+                        result = _send_rows(group, result, sizes, [sent[r][group.rank] for r in row])
                     outcome = result if joins else outcome
         if progress or not stuck:
             return outcome
         # All ranks have read the same table, so all get here.
         return _mismatch(control.exchange(self._describe(own, label)), *stuck[0])
+
+    def _all_sizes(self, table: list[Request], own: tuple[int, ...]) -> list[list[int]]:
+        """By rank, the rows that it would send in a ragged all-to-all. All ranks call it."""
+        shape = (len(table), *self._mesh.shape)
+        width = max((shape[request.axis] for request in table if request.wish == Wish.RAGGED), default=0)
+        return self._agenda.control.gather([*own, *[0] * (width - len(own))]) if width else []
 
     def _describe(self, own: Request, label: Label | None) -> str:
         if label is None:
@@ -183,6 +201,15 @@ class Meetings:
             matrix = received.view(matrix.dtype).view(matrix.shape)
         needs_grad = any(member.differentiable for member in present)
         return Result(matrix, sum(rows[: group.rank]), len(present), needs_grad, self._held)
+
+
+def _send_rows(group: Group, own: Result, sent: Sequence[int], received: Sequence[int]) -> Result:
+    matrix = own.values
+    row_bytes = matrix.shape[1] * matrix.itemsize
+    sent_bytes, received_bytes = ([rows * row_bytes for rows in each] for each in (sent, received))
+    data = group.all_to_all(matrix.view(-1).view(torch.uint8), sent_bytes, received_bytes)
+    values = data.view(matrix.dtype).view(sum(received), matrix.shape[1])
+    return own._replace(values=values, sizes=tuple(received))
 
 
 def _same(request: Request, wanted: Request) -> bool:

@@ -125,8 +125,10 @@ class _Hessian:
         self._loss_fn, self._params, self._batch, self._args, self._seed = loss_fn, params, batch, args, seed
         if isinstance(params, TrainState):
             store = store_of(params)
+            if store.plan.split_axes:
+                raise FzeroError("Eigenvalue does not serve a state with fz.Split; use fz.rechain to drop it")
             self.tree, self.device = store.plan.tree, store.device
-            self._control, self._data = store.topology.control, store.topology.data
+            self._control, self._data = store.topology.control, store.topology.world
             self._k, self._scale = store.plan.recipe.get(Accumulate).k, float(params.loss_scale)
         else:
             self.tree, self._tensors = describe(params)

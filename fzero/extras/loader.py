@@ -14,6 +14,8 @@ from fzero.errors import FzeroError, check_count
 from fzero.extras.workers import start_workers
 from fzero.grads.batch import Microbatches
 from fzero.grads.rows import Splitter
+from fzero.transforms.recipe import Transform
+from fzero.transforms.sharding import data_shard
 
 
 class Loader:
@@ -25,7 +27,8 @@ class Loader:
 
     A rank's share is collated in one piece, and the step divides it by the chain's `accumulate(k)`. With
     `accumulation_steps=k`, each microbatch is collated by itself instead. `rank` and `world_size` default to
-    the run's. `options` go to torch's `DataLoader`, whose workers then survive SIGTERM and SIGUSR1.
+    the run's, or to `fz.data_shard(layout)`: pass the chain if it has a `Split`. `options` go to torch's
+    `DataLoader`, whose workers then survive SIGTERM and SIGUSR1.
 
     >>> loader = fz.extras.Loader(range(7), 4, accumulation_steps=2, shuffle=False)
     >>> [[micro.tolist() for micro in batch] for batch in loader]
@@ -45,6 +48,7 @@ class Loader:
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        layout: Transform | None = None,
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not all(
@@ -56,9 +60,10 @@ class Loader:
         self._batch_size = check_count("Loader", "batch_size", batch_size)
         self._whole = accumulation_steps is None
         parts = check_count("Loader", "accumulation_steps", 1 if self._whole else accumulation_steps)
-        world_size = job.world_size() if world_size is None else world_size
+        index, count = (job.rank(), job.world_size()) if layout is None else data_shard(layout)
+        world_size = count if world_size is None else world_size
         self._world_size = check_count("Loader", "world_size", world_size)
-        self._rank = check_count("Loader", "rank", job.rank() if rank is None else rank, low=0)
+        self._rank = check_count("Loader", "rank", index if rank is None else rank, low=0)
         if self._rank >= self._world_size:
             raise FzeroError(f"Loader: rank must be below world_size ({world_size}), not {self._rank}")
         self._micro_size = -(-self._batch_size // (self._world_size * parts))

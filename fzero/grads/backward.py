@@ -36,7 +36,10 @@ class Backward:
         for reducer in self._reducers:
             context.callback(reducer.close)
         self._lead = self._views[0].store
-        self._weighting, self._sums = Weighting(context, most), LossSums(self._lead.device)
+        self._weighting, self._sums = (
+            Weighting(context, most),
+            LossSums(self._lead.device, repeats=self._lead.plan.data_grid.block > 0),
+        )
         self._hooks = TensorHooks([view.store for view in self._views])
         self._counted = self._differentiable = False
         self._begun = 0  # microbatches
@@ -45,7 +48,8 @@ class Backward:
             context.lazy or self._weighting.guesses or not all(r.in_place for r in reductions)
         )
 
-    def run(self, microbatches: Sequence[Any]) -> list[GradHandle]:
+    def run(self, microbatches: Sequence[Any], real: int) -> list[GradHandle]:
+        """Microbatches after the first `real` are fillers."""
         memory = dict(self._lead.history.rounds)
         # Each microbatch is a round of the agenda if it holds collectives. Otherwise one round holds all.
         rounds = [[i] for i in range(self._most)] if self._communicates else [list(range(len(microbatches)))]
@@ -60,7 +64,8 @@ class Backward:
                         reducer.buckets.last_microbatch = final and index == indices[-1]
                     if index < len(microbatches):
                         meetings.microbatch, self._begun = index, index + 1
-                        self._microbatch(index, microbatches[index])
+                        meetings.filler = index >= real
+                        self._microbatch(index, microbatches[index], meetings.filler)
                     for reducer in self._reducers:
                         reducer.buckets.flush()
         same_hooks = bool(rounds) and self._context.agenda.votes["hooks"].agreed
@@ -72,12 +77,12 @@ class Backward:
                 self._context.agenda.vote()  # it raises any error that a disk has given
             return self._hooks.run(self._handles(squares, memory), same_hooks)
 
-    def _microbatch(self, index: int, batch: Any) -> None:
+    def _microbatch(self, index: int, batch: Any, filler: bool) -> None:
         context, lead, precision = self._context, self._lead, self._lead.plan.precision
         batch = to_device(batch, lead.device, precision.batch_dtype)
         before = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
         collectives, joined = self._collectives(), context.meetings().joined
-        key = (lead.history.seed, lead.history.calls, lead.plan.rank, index)
+        key = (lead.history.seed, lead.history.calls, lead.plan.data_grid.replica, index)
         with seeded(lead.device, key), torch.enable_grad():
             with phase("forward"), context.autocast(), dtype_hint(lead.plan), ExitStack() as stack:
                 if index == 0:
@@ -85,13 +90,16 @@ class Backward:
                         stack.enter_context(view.first_forward())
                 params = [view.params() for view in self._views]
                 loss = read_loss(self._loss_fn(params, batch, *context.args()), lead.device)
-            self._sums.add(loss)
+            if filler:
+                loss = Loss(loss.total, 0.0)
+            else:
+                self._sums.add(loss)
             trees = zip(self._views, params, strict=True)
             after = [view.buffers.snapshot(context.buffer_slots, tree) for view, tree in trees]
             # Other ranks' losses may then depend on this microbatch, even if it counts nothing itself.
             crosses_ranks = self._collectives() != collectives and may_communicate(loss.total)
             # Even without a gradient, as after frozen layers, its buffers may hold other ranks' statistics.
-            shares_buffers = crosses_ranks or context.meetings().joined != joined
+            shares_buffers = not filler and (crosses_ranks or context.meetings().joined != joined)
             counts = isinstance(loss.count, Tensor) or loss.count > 0
             self._counted |= counts
             if crosses_ranks or (counts and loss.total.requires_grad):
@@ -144,7 +152,7 @@ class Backward:
     def _handles(self, squares: list[Tensor], rounds: Rounds) -> list[GradHandle]:
         """Sums the loss, the count, `aux` and the squares over the ranks, in one all-reduce."""
         own = self._sums.vector
-        had_data = own[LossSums.COUNT] > 0
+        had_data = (own[LossSums.COUNT] > 0) & (not self._sums.repeats)
         parts = [own, *squares]
         self._lead.topology.world.all_reduce(joined := torch.cat(parts))()
         sums, *squares = joined.split([len(part) for part in parts])

@@ -61,7 +61,7 @@ class TensorHooks:
             flat = grad.flatten().clone() if store.plan.rank == owner else grad.new_zeros(grad.numel())
         topology.world.all_reduce(flat)()
         with store.disk_errors():
-            new, span = flat[tensor.start : tensor.stop], segment.within(unit.owned)
+            new, span = tensor.pick(flat), segment.within(unit.owned)
             kept = new == old
             if store.plan.precision.dtype == torch.float16:  # a hook must not hide an overflow from the scale
                 kept |= ~old.isfinite()

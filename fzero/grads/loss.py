@@ -92,12 +92,15 @@ class _AuxForm(NamedTuple):
 
 
 class LossSums:
-    """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device, and the rest of `aux`."""
+    """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device, and the rest of `aux`.
+
+    A rank that `repeats` another's batch leaves means as they are, but would count twice in the rest.
+    """
 
     TOTAL, COUNT, AUX = 0, 1, 2  # where each starts in the vector
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, repeats: bool = False) -> None:
+        self._device, self.repeats = device, repeats
         self._vector: Tensor | None = None
         self._form: _AuxForm | None = None
         self._merges = Merges(device)
@@ -106,7 +109,8 @@ class LossSums:
         leaves, treespec = unmark(loss.aux, (Aux,), sort=True)  # microbatches may fill a dict in any order
         read = [self._read(dotted(key), value, mark) for key, value, mark in leaves]
         self._expect(_AuxForm(treespec, [entry for entry, _ in read]))
-        self._merges.add([(entry, value) for entry, value in read if entry.merge != "mean"])
+        if not self.repeats:
+            self._merges.add([(entry, value) for entry, value in read if entry.merge != "mean"])
         total, count = _on(self._device, loss.total), _on(self._device, loss.count)
         weighted = (value * count for entry, value in read if entry.merge == "mean")
         terms = torch.cat([x.reshape(-1) for x in (total, count, *weighted)])

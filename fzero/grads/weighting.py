@@ -45,7 +45,7 @@ class Weighting:
 
     def _guess(self) -> None:
         total = torch.zeros_like(self.divisor) + self._own_guess
-        self._topology.data.all_reduce(total)()
+        self._topology.world.all_reduce(total)()
         self.divisor = torch.where(self.divisor > 0, self.divisor, total)
 
 

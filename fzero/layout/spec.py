@@ -82,10 +82,45 @@ Placement = Replicated | Sharded
 
 
 @dataclass(frozen=True)
+class Split:
+    """Cuts a leaf into equal blocks along its dimension `dim`, one for each rank along the mesh axis `axis`.
+
+    The loss sees this rank's block, as under JAX's `shard_map`. Placements apply to the block, over the other
+    axes. With `dim=None` the leaf stays whole, which only declares the axis.
+
+    Attributes:
+        same_batch: whether the ranks along the axis work on one batch, as in tensor parallelism. They then
+            draw the same dropout, and return the same `Loss`. Along an axis of experts they do not.
+        heads: a number that the axis must divide, together with the leaf's other axes that give one.
+
+    >>> spec = fz.zero(3, split={"*.up": fz.Split("tensor", 0), "*.down": fz.Split("tensor", 1)})
+    >>> layout = fz.shard_optimizer(spec, mesh={"data": 2, "tensor": 4})
+    """
+
+    axis: str
+    dim: int | None
+    _: KW_ONLY
+    same_batch: bool = True
+    heads: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.axis, str):
+            raise FzeroError(f"Split: axis must be the name of a mesh axis, not {self.axis!r}")
+        if isinstance(self.dim, bool) or not isinstance(self.dim, int | None):
+            raise FzeroError(f"Split: dim must be a dimension of the leaf, or None, not {self.dim!r}")
+        if self.heads is not None:
+            object.__setattr__(self, "heads", check_count("Split", "heads", self.heads))
+
+
+Splits = Mapping[str, Split | tuple[Split, ...]]
+
+
+@dataclass(frozen=True)
 class ShardSpec:
     """A placement for each of the three parts of a train state.
 
-    `overrides` maps globs over leaf paths to other specs; the first match wins.
+    `overrides` maps globs over leaf paths to other specs; the first match wins. `split` maps globs to a
+    `Split` or a tuple of them; for each axis of the mesh, the first match wins.
 
     >>> spec = fz.ShardSpec(grads=fz.Sharded(), optimizer=fz.Sharded())
     >>> spec == fz.zero(2)
@@ -96,6 +131,7 @@ class ShardSpec:
     grads: Placement = Replicated()
     optimizer: Placement = Replicated()
     overrides: Mapping[str, "ShardSpec"] = field(default_factory=dict, hash=False)
+    split: Splits = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
         parts = {"params": self.params, "grads": self.grads, "optimizer": self.optimizer}
@@ -114,11 +150,38 @@ class ShardSpec:
                 f"as in {{'head.*': fz.zero(1)}}, not {self.overrides!r}"
             )
         object.__setattr__(self, "overrides", dict(self.overrides))
+        _check_split(self)
+        object.__setattr__(self, "split", dict(self.split))
 
     @property
     def axis(self) -> str | None:
         parts = sharded_parts(self)
         return parts[0].axis if parts else None
+
+
+def _check_split(spec: ShardSpec) -> None:
+    if not isinstance(spec.split, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(split, Split) for pattern, split in splits_in(spec)
+    ):
+        raise FzeroError(
+            f"ShardSpec: split must map patterns to splits, as in {{'*.up': fz.Split('tensor', 0)}}, "
+            f"not {spec.split!r}"
+        )
+    if inner := [pattern for pattern, each in spec.overrides.items() if each.split]:
+        raise FzeroError(f"ShardSpec: the override {inner[0]!r} has a split; move it to the outer spec")
+    same_batch: dict[str, bool] = {}
+    for pattern, split in splits_in(spec):
+        if same_batch.setdefault(split.axis, split.same_batch) != split.same_batch:
+            raise FzeroError(
+                f"ShardSpec: the split of {pattern!r} differs from the others along {split.axis!r} in "
+                "same_batch; give all the same"
+            )
+
+
+def splits_in(spec: ShardSpec) -> list[tuple[str, Split]]:
+    """Each with its pattern."""
+    listed = ((pattern, x if isinstance(x, tuple) else (x,)) for pattern, x in spec.split.items())
+    return [(pattern, split) for pattern, splits in listed for split in splits]
 
 
 def sharded_parts(spec: ShardSpec) -> list[Sharded]:
@@ -141,6 +204,7 @@ def zero(
     offload_grads: Memory | Literal["optimizer"] = "optimizer",
     offload_params: Memory = None,
     overrides: Mapping[str, ShardSpec] | None = None,
+    split: Splits | None = None,
 ) -> ShardSpec:
     """The spec of a ZeRO stage: 1 shards optimizer state, 2 also gradients, 3 also parameters.
 
@@ -166,4 +230,5 @@ def zero(
         grads=place("grads", offload_grads, 2),
         optimizer=place("optimizer", offload_optimizer, 1),
         overrides={} if overrides is None else overrides,
+        split={} if split is None else split,
     )

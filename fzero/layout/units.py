@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fzero.layout.blocks import Block
+from fzero.layout.mesh import Axes
 from fzero.layout.spec import Placement, Sharded, ShardSpec, disk_of, sharded_parts
 from fzero.layout.tree import Kind, Leaf, Merge, no_match
 
@@ -35,6 +37,11 @@ class UnitPolicy:
     sparse: bool = False  # its gradient travels as non-zero rows
     merge: Merge = "none"  # how a step joins the ranks' values of a buffer
     fused: bool = False  # kernels update it
+    split: tuple[str, ...] = ()  # the axes along which it is cut into blocks
+
+    @cached_property
+    def axes(self) -> Axes:
+        return Axes(self.split, bool(sharded_parts(self.spec)), self.spec.axis)
 
     @property
     def work_dtype(self) -> torch.dtype:
@@ -44,14 +51,15 @@ class UnitPolicy:
 
 @dataclass(frozen=True)
 class Segment:
-    """A leaf's place in its unit."""
+    """The place in its unit of this rank's block of a leaf, which is all of the leaf unless that is split."""
 
     leaf: Leaf
     start: int
     stop: int
+    block: Block
 
     def view(self, flat: Tensor) -> Tensor:
-        return flat[self.start : self.stop].view(self.leaf.shape)
+        return flat[self.start : self.stop].view(self.block.shape)
 
     def within(self, span: range) -> range:
         """The part of `span` that is this leaf's. If there is none, it is empty and lies inside the leaf."""
@@ -94,6 +102,11 @@ class Unit:
     def divided(self) -> bool:
         return len(self.owned) < self.numel
 
+    @property
+    def scattered(self) -> bool:
+        """Whether it takes several ranks to make its leaves whole."""
+        return self.divided or bool(self.policy.split)
+
     @cached_property
     def lazy(self) -> bool:
         """Whether its weights are sharded, and so reach the loss as lazy tensors."""
@@ -116,7 +129,7 @@ class Location(NamedTuple):
 
     @property
     def share(self) -> range:
-        """The flat elements of the leaf whose masters this rank holds."""
+        """The flat elements of the leaf's block whose masters this rank holds."""
         part = self.segment.within(self.unit.owned)
         return range(part.start - self.segment.start, part.stop - self.segment.start)
 
@@ -146,32 +159,37 @@ def pack(
     policies: Mapping[str, UnitPolicy],
     names: Mapping[str, str],
     capacity: Callable[[UnitPolicy], int],
-    position: Callable[[str | None], tuple[int, int]],
+    position: Callable[[Axes], tuple[int, int]],
     blocks: Mapping[str, str] = {},
+    split: Mapping[str, Block] = {},
 ) -> tuple[Unit, ...]:
     """Fills units in the order of `leaves`. Those that share a name in `names` share a unit of any size.
 
-    Those that share a name in `blocks` are packed as if they were one leaf.
+    Those that share a name in `blocks` are packed as if they were one leaf. Of those in `split`, only this
+    rank's block is packed.
     """
+    held = {leaf.path: split.get(leaf.path) or Block(leaf.shape) for leaf in leaves}
     block_numel: Counter[tuple[UnitPolicy, str]] = Counter()
     for leaf in leaves:
         if leaf.path in blocks:
-            block_numel[policies[leaf.path], blocks[leaf.path]] += leaf.numel
+            block_numel[policies[leaf.path], blocks[leaf.path]] += held[leaf.path].numel
     groups: list[list[Leaf]] = []
     filling: dict[tuple[UnitPolicy, str | None], tuple[list[Leaf], int]] = {}
     for leaf in leaves:
         policy, block = policies[leaf.path], blocks.get(leaf.path)
         name = leaf.path if policy.sparse else names.get(leaf.path)
         group, size = filling.get((policy, name), ([], 0))
-        full = size + (block_numel[policy, block] if block else leaf.numel) > capacity(policy)
+        full = size + (block_numel[policy, block] if block else held[leaf.path].numel) > capacity(policy)
         new_layer = size >= _LAYER_SIZE and layer_of(leaf) != layer_of(group[-1])
         mid_block = block and group and blocks.get(group[-1].path) == block
         if not group or (name is None and not mid_block and (full or new_layer)):
             group, size = [], 0
             groups.append(group)
         group.append(leaf)
-        filling[policy, name] = (group, size + leaf.numel)
-    return tuple(_lay_out(i, group, policies[group[0].path], position) for i, group in enumerate(groups))
+        filling[policy, name] = (group, size + held[leaf.path].numel)
+    return tuple(
+        _lay_out(i, group, held, policies[group[0].path], position) for i, group in enumerate(groups)
+    )
 
 
 def layer_of(leaf: Leaf) -> str:
@@ -181,14 +199,19 @@ def layer_of(leaf: Leaf) -> str:
 
 
 def _lay_out(
-    index: int, leaves: Sequence[Leaf], policy: UnitPolicy, position: Callable[[str | None], tuple[int, int]]
+    index: int,
+    leaves: Sequence[Leaf],
+    held: Mapping[str, Block],
+    policy: UnitPolicy,
+    position: Callable[[Axes], tuple[int, int]],
 ) -> Unit:
     segments, end = [], 0
     for leaf in leaves:
-        start = round_up(end, _alignment(leaf.numel))
-        end = start + leaf.numel
-        segments.append(Segment(leaf, start, end))
-    shard, shards = position(policy.spec.axis) if sharded_parts(policy.spec) else (0, 1)
+        block = held[leaf.path]
+        start = round_up(end, _alignment(block.numel))
+        end = start + block.numel
+        segments.append(Segment(leaf, start, end, block))
+    shard, shards = position(policy.axes) if policy.axes.sharded else (0, 1)
     alignment = PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards)
     return Unit(index, policy, tuple(segments), round_up(max(end, 1), shards * alignment), shard, shards)
 

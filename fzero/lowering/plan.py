@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from fzero.errors import FzeroError
-from fzero.layout.mesh import Mesh
+from fzero.layout.blocks import Block
+from fzero.layout.mesh import Grid, Mesh
 from fzero.layout.spec import Disk, Host, Memory, Placement, Sharded, memory_of
 from fzero.layout.tree import Tree
 from fzero.layout.units import Location, Unit, named_units, pack
@@ -17,6 +18,7 @@ from fzero.lowering.budgets import choose_budgets, unit_capacity, whole_blocks
 from fzero.lowering.policies import choose_policies, with_rules
 from fzero.lowering.rule_state import choose_owners, find_forms, place_fields
 from fzero.lowering.rules import lower_rules, trains
+from fzero.lowering.splits import choose_cuts
 from fzero.storage.slab import SlabSpec, spend_caches
 from fzero.transforms.hyperparams import initial_values
 from fzero.transforms.precision import Precision
@@ -47,6 +49,9 @@ class Plan:
 
     Attributes:
         tree: `given_tree`, with all weights frozen if the chain has no optimizer.
+        shared_axes: those along which ranks work on one batch.
+        data_grid: its replicas have different batches, and its blocks share one.
+        serves_blocks: whether ranks hold blocks that others need for different batches, as with experts.
         regathered: the units whose weights are replicated, but updated shard by shard.
         locations: each leaf's unit and segment, in the order of the tree.
         leaf_index: each trained leaf's place in the vectors that hold one number a leaf, such as the squares.
@@ -75,26 +80,37 @@ class Plan:
             raise FzeroError(
                 "the chain has an optimizer, but every leaf is frozen or a buffer; drop one or the other"
             )
-        self.tree, numel = replace(tree, leaves=leaves), sum(leaf.numel for leaf in leaves)
+        self.tree = replace(tree, leaves=leaves)
         self.rules, self.groups = lower_rules(recipe.rules, trained)
         self.group_of = {path: group for group in self.groups for path in group.paths}
         self.hyperparams = initial_values(recipe.rules)
-        policies = choose_policies(recipe, leaves, self.mesh)
+        cuts = choose_cuts(self.sharding.spec, leaves, self.mesh)
+        policies = choose_policies(recipe, leaves, self.mesh, cuts)
+        self._grid = grid = cache(partial(self.mesh.grid, rank=rank))
+        held = {x.path: Block(x.shape, cuts[x.path], grid(policies[x.path].axes).block) for x in leaves}
+        self.shared_axes, self.data_grid = self.sharding.data_axes.split, grid(self.sharding.data_axes)
+        self.split_axes = {*self.shared_axes, *(cut.axis for each in cuts.values() for cut in each)}
+        self.serves_blocks = len(self.split_axes) > len(self.shared_axes)
         dtypes = {leaf.path: policies[leaf.path].work_dtype for leaf in trained}
         self.rule_forms = find_forms(self.rules, {leaf.path: leaf for leaf in trained}, dtypes, widest)
         policies = with_rules(policies, self.groups, self.rule_forms)
+        numel = sum(block.numel for block in held.values())
         capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
-        position = cache(partial(self.mesh.position, rank))
         names = named_units(self.sharding.units, leaves)
         blocks = {} if self.sharding.bucket_size else whole_blocks(leaves, policies)
-        self.units = pack(leaves, policies, names, capacity, position, blocks)
+        self.units = pack(
+            leaves, policies, names, capacity, lambda x: (grid(x).shard, grid(x).shards), blocks, held
+        )
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
         self.regathered = tuple(unit for unit in self.trained if unit.divided and not unit.lazy)
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}
         self.locations = {leaf.path: found[leaf.path] for leaf in leaves}
         self.leaf_index = {leaf.path: index for index, leaf in enumerate(trained)}
-        self.owners = {x: choose_owners(x, self.locations) for x in self.rules if x.rule.scope == "leaf"}
-        self.rule_state = list(place_fields(self.rule_forms, self.owners, self.locations))
+        self.scattered = any(unit.scattered for unit in self.units)
+        self.owners = {
+            x: choose_owners(x, self.locations, self.grid) for x in self.rules if x.rule.scope == "leaf"
+        }
+        self.rule_state = list(place_fields(self.rule_forms, self.owners, self.locations, self.grid))
         # Weights are read most often, so they are first in line for a disk's cache.
         self.slabs = spend_caches(dict(sorted(self._slabs(), key=lambda slab: slab[0].kind != "weights")))
         self.offloads = any(spec.memory is not None for spec in self.slabs.values())
@@ -113,9 +129,14 @@ class Plan:
     @cached_property
     def digest(self) -> int:
         """Equal for plans that give each rank the same share of each leaf. It is the same on all ranks."""
-        rows = cache(lambda axis: zlib.crc32(self.mesh.rows(axis).tobytes()))
-        units = [(rows(u.policy.spec.axis), [s.leaf.shape for s in u.segments]) for u in self.units]
+        ranks = cache(lambda grid: zlib.crc32(grid.ranks.tobytes()))
+        units = [
+            (ranks(self.grid(u)), [(s.block.whole, s.block.cuts) for s in u.segments]) for u in self.units
+        ]
         return zlib.crc32(repr(units).encode(), self.agenda_key)
+
+    def grid(self, unit: Unit) -> Grid:
+        return self._grid(unit.policy.axes)
 
     def has_master(self, unit: Unit) -> bool:
         """False if the weights already have the masters' dtype and place, and so are their own masters."""
@@ -139,7 +160,7 @@ class Plan:
                 if master.dtype != weights.dtype or type(master.memory) is not type(weights.memory):
                     yield SlabKey(unit.index, "master"), master
                 # A shard of the gradient is the end of a sum, unless it has replicas.
-                travels = not isinstance(spec.grads, Sharded) or unit.shards < self.world_size
+                travels = not isinstance(spec.grads, Sharded) or self.grid(unit).replicas > 1
                 yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype, travels)
             for slot, dtype in policy.slots:
                 yield SlabKey(unit.index, "slot", slot), self._slab(unit, spec.optimizer, dtype)

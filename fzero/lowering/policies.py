@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 
 from fzero.errors import FzeroError
-from fzero.layout.mesh import Mesh
+from fzero.layout.blocks import Cut
+from fzero.layout.mesh import Axes, Mesh
 from fzero.layout.spec import Replicated, Sharded, ShardSpec, sharded_parts
 from fzero.layout.tree import Leaf, Merge, first_matches
 from fzero.layout.units import UnitPolicy
@@ -18,7 +20,9 @@ from fzero.transforms.recipe import MergeBuffers, Recipe
 from fzero.transforms.sharding import Sharding
 
 
-def choose_policies(recipe: Recipe, leaves: Sequence[Leaf], mesh: Mesh) -> dict[str, UnitPolicy]:
+def choose_policies(
+    recipe: Recipe, leaves: Sequence[Leaf], mesh: Mesh, cuts: Mapping[str, tuple[Cut, ...]]
+) -> dict[str, UnitPolicy]:
     precision, sharding = recipe.get(Precision), recipe.get(Sharding)
     kept = first_matches("mixed_precision(keep_fp32=...)", precision.keep_fp32, leaves)
     overridden = first_matches("ShardSpec(overrides=...)", sharding.spec.overrides, leaves)
@@ -30,15 +34,25 @@ def choose_policies(recipe: Recipe, leaves: Sequence[Leaf], mesh: Mesh) -> dict[
     small = replicate_below(leaves) if sharding.replicate_below is None else sharding.replicate_below
     merges = dict(recipe.get(MergeBuffers).patterns)
     merged = first_matches("merge_buffers", merges, [leaf for leaf in leaves if leaf.kind == "buffer"])
+
+    @cache
+    def is_idle(spec: ShardSpec, split: tuple[str, ...]) -> bool:
+        """Whether the splits leave no rank to shard over, and nothing is offloaded."""
+        alone = mesh.grid(Axes(split, True, spec.axis), 0).shards == 1
+        return alone and not any(part.memory for part in sharded_parts(spec))
+
     policies = {}
     for leaf in leaves:
         spec = sharding.spec.overrides[overridden[leaf.path]] if leaf.path in overridden else sharding.spec
         spec = _placements(leaf, spec, mesh, leaf.numel < small and leaf.path not in overridden)
+        split = tuple(cut.axis for cut in cuts[leaf.path])
+        if split and is_idle(spec, split):
+            spec = ShardSpec()
         dtype, master, grad = _dtypes(leaf, precision, leaf.path in kept or leaf.origin.fp32)
         rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
         merge = _merge(leaf, merges[merged[leaf.path]] if leaf.path in merged else None)
         policies[leaf.path] = UnitPolicy(
-            leaf.kind, spec, dtype, master, grad, (), leaf.persistent, rows, merge
+            leaf.kind, spec, dtype, master, grad, (), leaf.persistent, rows, merge, split=split
         )
     return policies
 
@@ -76,9 +90,8 @@ def _merge(leaf: Leaf, by_pattern: Merge | None) -> Merge:
 
 def _placements(leaf: Leaf, spec: ShardSpec, mesh: Mesh, small: bool) -> ShardSpec:
     """The part of `spec` that applies to this leaf."""
-    if spec.axis is not None and spec.axis not in mesh.names:
-        have = f"the mesh has the axes {list(mesh.names)}" if mesh.names else "pass a mesh= with named axes"
-        raise FzeroError(f"the spec of {leaf.path!r} names the axis {spec.axis!r}, which is missing; {have}")
+    if spec.axis is not None:
+        mesh.check_axis(f"the spec of {leaf.path!r}", spec.axis)
     if leaf.kind == "buffer":
         return ShardSpec()
     if leaf.kind == "trained" and isinstance(spec.optimizer, Replicated) and sharded_parts(spec):

@@ -1,6 +1,6 @@
 """Finds what state each rule keeps, by a trial of its `init`, and where that state lies."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.blocks import Block
+from fzero.layout.mesh import Grid
 from fzero.layout.nodes import dotted, flatten
 from fzero.layout.spec import Memory, memory_of
 from fzero.layout.tree import Leaf
@@ -18,7 +20,7 @@ from fzero.transforms.functions import FunctionRule
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.optimizers import SLOTS, Optimizer
 from fzero.transforms.protocol import Rule
-from fzero.transforms.tile import Tile
+from fzero.transforms.tile import Place, Tile
 
 Key = tuple[Hashable, ...]  # the way to one leaf of a pytree
 
@@ -51,7 +53,7 @@ class PlacedField(NamedTuple):
 
 
 Forms = dict[BoundRule, dict[str, StateForm]]  # by leaf; all leaves of a rule on the tree have the same
-Owners = dict[BoundRule, dict[str, int]]  # the shard that runs a rule on a divided leaf
+Owners = dict[BoundRule, dict[str, int]]  # the holder that runs a rule on a scattered leaf
 
 
 def find_forms(
@@ -112,8 +114,10 @@ def whole_tile(
     rule: Rule, leaves: Sequence[Leaf], params: Mapping[str, Tensor], clock: Clock, birth: int = 0
 ) -> Tile:
     if rule.scope == "tree":
-        return Tile("", (), 0, dict(params), clock.since(birth), clock)
-    return Tile(leaves[0].path, leaves[0].shape, 0, params[leaves[0].path], clock.since(birth), clock)
+        return Tile("", Place(Block(()), 0), dict(params), clock.since(birth), clock)
+    return Tile(
+        leaves[0].path, Place(Block(leaves[0].shape), 0), params[leaves[0].path], clock.since(birth), clock
+    )
 
 
 def _field(
@@ -166,27 +170,31 @@ def flatten_state(rule: Rule, state: Any) -> tuple[dict[Key, Tensor], optree.PyT
     return tensors, treespec
 
 
-def choose_owners(bound: BoundRule, locations: Mapping[str, Location]) -> dict[str, int]:
-    """Gives each divided leaf, largest first, to the shard that has the fewest elements so far."""
+def choose_owners(
+    bound: BoundRule, locations: Mapping[str, Location], grid: Callable[[Unit], Grid]
+) -> dict[str, int]:
+    """Gives each scattered leaf, largest first, to the holder that has the fewest elements so far."""
     owners: dict[str, int] = {}
-    loads: dict[str | None, list[int]] = {}
+    loads: dict[Grid, list[int]] = {}
     served = [locations[path] for path in bound.paths]
     for unit, segment in sorted(served, key=lambda location: -location.segment.leaf.numel):
-        if unit.divided:
-            load = loads.setdefault(unit.policy.spec.axis, [0] * unit.shards)
-            owners[segment.leaf.path] = shard = load.index(min(load))
-            load[shard] += segment.leaf.numel
+        if unit.scattered:
+            load = loads.setdefault(grid(unit), [0] * len(grid(unit).holders))
+            owners[segment.leaf.path] = holder = load.index(min(load))
+            load[holder] += segment.leaf.numel
     return owners
 
 
-def place_fields(forms: Forms, owners: Owners, locations: Mapping[str, Location]) -> Iterator[PlacedField]:
+def place_fields(
+    forms: Forms, owners: Owners, locations: Mapping[str, Location], grid: Callable[[Unit], Grid]
+) -> Iterator[PlacedField]:
     """All fields but those that lie in the slots of units."""
     for bound, by_leaf in forms.items():
         for path in bound.paths[:1] if bound.rule.scope == "tree" else bound.paths:
             unit, owner = locations[path].unit, owners.get(bound, {}).get(path)
             for field in by_leaf[path].fields:
                 if not field.per_element:
-                    span = range(torch.Size(field.shape).numel() if owner in (None, unit.shard) else 0)
+                    span = range(torch.Size(field.shape).numel() if owner in (None, grid(unit).holder) else 0)
                     offloadable = field.shape and bound.rule.scope == "leaf"
                     memory = memory_of(unit.master_placement) if offloadable else None
                     yield PlacedField(field, span, None if owner is None else unit, memory)

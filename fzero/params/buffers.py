@@ -107,10 +107,10 @@ class Buffers:
         """The values after the step. All ranks call it."""
         store = self._store
         shared = {unit: flat for unit, flat in self._flats.items() if unit.policy.merge != "none"}
-        if store.topology.data.alone or not shared:
+        if store.topology.world.alone or not shared:
             return dict(self._flats)
         old = {unit: store.weights(unit).get(range(unit.numel)) for unit in shared}
-        return self._flats | merge_over_ranks(store.topology.data, old, shared, had_data)
+        return self._flats | merge_over_ranks(store.topology.world, old, shared, had_data)
 
 
 def _assign(target: Tensor, new: Tensor) -> None:

@@ -39,7 +39,7 @@ class Gatherer:
         self._holding = self._closed = False
 
     def lazy(self, unit: Unit, segment: Segment) -> Lazy:
-        meta = torch.empty(segment.leaf.shape, dtype=unit.policy.dtype, device="meta")
+        meta = torch.empty(segment.block.shape, dtype=unit.policy.dtype, device="meta")
         fetch = partial(self._fetch, unit, segment)
         source = Source(segment.leaf.path, unit, fetch, segment.start, partial(self._lend, unit))
         return Lazy(source, meta, self._store.device)

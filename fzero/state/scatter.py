@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from fzero.layout.spec import Sharded
 from fzero.layout.tree import Leaf
+from fzero.state.redistribute import share_sizes
 from fzero.state.store import Store
 
 
@@ -23,22 +22,20 @@ def waves(leaves: Iterable[Leaf], ranks: int) -> Iterator[dict[int, Leaf]]:
 
 
 def scatter(store: Store, leaf: Leaf, maker: int, whole: Tensor | None) -> None:
-    """Writes the leaf's masters. All ranks call it, and `maker` brings the flat values, ready to be sent.
+    """Writes the leaf's masters. All ranks call it, and `maker` brings its shares, ready to be sent.
 
-    They are scattered in the maker's row of the mesh, and each part is then broadcast to its replicas.
+    They are scattered among the holders to which the maker belongs, and then broadcast to their replicas.
     """
     plan, (unit, segment) = store.plan, store.plan.locations[leaf.path]
-    sharded = isinstance(unit.master_placement, Sharded)
-    rows = plan.mesh.rows(unit.policy.spec.axis) if sharded else np.arange(plan.world_size)[:, None]
-    (row, column), (own_row, own_column) = (np.argwhere(rows == x)[0].tolist() for x in (maker, plan.rank))
-    master, part = store.master(unit), segment.within(unit.owned)
+    grid, master, part = plan.grid(unit), store.master(unit), segment.within(unit.owned)
+    _, replica, _ = grid.find(maker)
     in_place = master.view(part, store.device)
     out = torch.empty(len(part), dtype=master.dtype, device=store.device) if in_place is None else in_place
-    if own_row == row:
-        edges = (np.arange(rows.shape[1] + 1) * len(unit.owned)).clip(segment.start, segment.stop)
-        store.topology.shards(unit).scatter(out, whole, np.diff(edges).tolist(), column)()
+    if grid.replica == replica:
+        source = int((grid.ranks[:, replica] < maker).sum())
+        store.topology.holders(unit).scatter(out, whole, share_sizes(plan, leaf.path).tolist(), source)()
     if part:
-        replicas = sorted(rows[:, own_column].tolist())
-        store.topology.replicas(unit).broadcast(out, replicas.index(rows[row, own_column]))()
+        replicas = grid.ranks[grid.block, :, grid.shard]
+        store.topology.replicas(unit).broadcast(out, int((replicas < replicas[replica]).sum()))()
     if in_place is None:
         master.put(part, out)

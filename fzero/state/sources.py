@@ -15,9 +15,10 @@ from fzero.errors import FzeroError
 from fzero.layout.deferred import Deferred, computed, is_streamed
 from fzero.layout.formulas import Formula
 from fzero.layout.tree import Leaf
-from fzero.layout.units import Segment, Unit
+from fzero.layout.units import Unit
 from fzero.lowering.plan import Plan
 from fzero.state.found import Found
+from fzero.state.redistribute import as_shares
 from fzero.state.scatter import scatter, waves
 from fzero.state.store import Store
 from fzero.state.traits import check_traits
@@ -93,26 +94,29 @@ class Sources:
             with store.topology.control.together():
                 if own := wave.get(plan.rank):
                     whole = computed(self._make(own)).detach().reshape(-1)
-                    unit, segment = plan.locations[own.path]
                     if store.topology.alone:  # an offloaded leaf then never has to fit on the device
-                        _write(store, unit, segment, _reader(whole))
+                        _write(store, own.path, _reader(whole))
                         continue
-                    whole = whole.to(store.device, store.master(unit).dtype).contiguous()
+                    dtype = store.tensors[own.path, "param"].dtype
+                    whole = as_shares(plan, own.path, whole).to(store.device, dtype).contiguous()
             for maker, leaf in wave.items():
                 scatter(store, leaf, maker, whole if maker == plan.rank else None)
 
     def broadcast(self, store: Store, unit: Unit) -> dict[str, Tensor]:
-        """Rank 0's flat values for the unit's leaves that have no other source. All ranks call it."""
+        """Rank 0's values for the unit's leaves that have no other source. All ranks call it."""
         given = [s for s in unit.segments if self._is_given(s.leaf.path)]
         if not given or store.topology.alone:
             return {s.leaf.path: self.tensors[s.leaf.path] for s in given}
+        sizes = [segment.leaf.numel for segment in given]
         with store.topology.control.together():
-            flat = torch.empty(unit.numel, dtype=unit.policy.master_dtype, device=store.device)
+            flat = torch.empty(max(sum(sizes), 1), dtype=unit.policy.master_dtype, device=store.device)
+            parts = zip(given, flat[: sum(sizes)].split(sizes), strict=True)
+            wholes = {segment.leaf.path: part.view(segment.leaf.shape) for segment, part in parts}
             if store.plan.rank == 0:
-                for segment in given:
-                    segment.view(flat).copy_(computed(self.tensors[segment.leaf.path]))
+                for path, whole in wholes.items():
+                    whole.copy_(computed(self.tensors[path]))
         store.topology.world.broadcast(flat)()
-        return {s.leaf.path: s.view(flat) for s in given}
+        return wholes
 
     def _is_given(self, path: str) -> bool:
         return not (path in self.metas or path in self.skipped or is_streamed(self.tensors[path]))
@@ -121,7 +125,7 @@ class Sources:
         """Writes the rest of this rank's part of the unit, after `make`."""
         for segment, _ in unit.pieces(unit.owned):
             if (path := segment.leaf.path) not in self.metas and path not in self.skipped:
-                _write(store, unit, segment, _reader(given.get(path, self.tensors[path])))
+                _write(store, path, _reader(given.get(path, self.tensors[path])))
         if any(segment.leaf.path not in self.skipped for segment in unit.segments):
             store.cast_weights([unit])
 
@@ -177,12 +181,11 @@ class Sources:
         return tensor
 
 
-def _write(store: Store, unit: Unit, segment: Segment, read: Reader) -> None:
+def _write(store: Store, path: str, read: Reader) -> None:
     """Writes this rank's part of a leaf's masters, a chunk at a time."""
-    part = segment.within(unit.owned)
-    for start in range(part.start, part.stop, CHUNK):
-        stop = min(start + CHUNK, part.stop)
-        store.master(unit).put(range(start, stop), read(start - segment.start, stop - segment.start))
+    held = store.tensors[path, "param"]
+    for start in held.cover[::CHUNK]:
+        held.write_covered(start, read(start, min(start + CHUNK, held.cover.stop)))
 
 
 def _reader(tensor: Tensor) -> Reader:

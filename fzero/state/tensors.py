@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from fzero.layout.blocks import Block
 from fzero.layout.units import Unit
 from fzero.lowering.plan import SlabKey
 from fzero.state.topology import Topology
@@ -15,16 +16,16 @@ from fzero.storage.slab import Slab
 
 @dataclass(frozen=True, eq=False)
 class LogicalTensor:
-    """A leaf or one slot of optimizer state, of which this rank holds the flat range `start` to `stop`."""
+    """A leaf or one slot of optimizer state. This rank holds the flat range `start` to `stop` of `block`."""
 
     path: str  # a leaf's, or a rule's name for state that belongs to no leaf
     slot: str  # "param", or the name of some optimizer state
     kind: str  # the leaf's kind for "param", and otherwise "optimizer"
-    shape: tuple[int, ...]
+    block: Block
     start: int
     stop: int
     primary: bool  # of the ranks that hold an element, exactly one is
-    divided: Unit | None = field(repr=False)  # if ranks hold different ranges: among this unit's shards
+    divided: Unit | None = field(repr=False)  # if ranks hold different ranges: among this unit's holders
     slab: Slab = field(repr=False)
     offset: int = 0  # where element 0 would lie in the slab
     aliases: tuple[str, ...] = ()
@@ -35,12 +36,27 @@ class LogicalTensor:
         return self.slab.dtype
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.block.whole
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 
     @property
     def local_shape(self) -> tuple[int, ...]:
-        return (self.stop - self.start,) if self.divided else self.shape
+        whole_block = not self.divided or (self.block.cuts and not self.divided.divided)
+        return self.block.shape if whole_block else (self.stop - self.start,)
+
+    @property
+    def cover(self) -> range:
+        """The positions in the flattened whole tensor from this rank's first element to its last."""
+        return self.block.cover(range(self.start, self.stop))
+
+    def pick(self, whole: Tensor) -> Tensor:
+        """This rank's flat share of a whole tensor."""
+        cover = self.cover
+        return self.block.pick(whole.reshape(-1)[cover.start : cover.stop], cover.start)
 
     def read(self, start: int, stop: int) -> Tensor:
         """Flat elements of this rank's range. They may be live memory, so copy what you keep."""
@@ -48,6 +64,11 @@ class LogicalTensor:
 
     def write(self, start: int, values: Tensor) -> None:
         self.slab.put(range(self.offset + start, self.offset + start + values.numel()), values)
+
+    def write_covered(self, position: int, values: Tensor) -> None:
+        """Writes what is this rank's among flat `values` of the whole tensor, which lie within `cover`."""
+        if len(own := self.block.pick(values, position)):
+            self.write(self.block.offset(position), own)
 
     def share(self) -> Tensor:
         return self.read(self.start, self.stop)
@@ -62,11 +83,11 @@ def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterat
             path,
             "param",
             leaf.kind,
-            leaf.shape,
+            segment.block,
             share.start,
             share.stop,
             primary=topology.primary(unit),
-            divided=unit if unit.divided else None,
+            divided=unit if unit.scattered else None,
             slab=slabs[plan.master_key(unit)],
             offset=segment.start,
             aliases=leaf.aliases,
@@ -78,5 +99,5 @@ def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterat
     for f, span, divided, _ in plan.rule_state:
         primary, slab = topology.primary(divided), slabs[SlabKey(f.path, "slot", f.slot)]
         yield LogicalTensor(
-            f.path, f.slot, "optimizer", f.shape, span.start, span.stop, primary, divided, slab
+            f.path, f.slot, "optimizer", Block(f.shape), span.start, span.stop, primary, divided, slab
         )

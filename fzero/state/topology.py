@@ -2,25 +2,28 @@
 
 import threading
 from collections.abc import Iterable
-from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fzero.comm.agenda import Rounds
 from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup
-from fzero.layout.spec import Sharded
+from fzero.layout.mesh import Axes
 from fzero.layout.units import Unit
 from fzero.lowering.plan import Plan
 from fzero.storage.device import HOST, upload
 
+_ALL = Axes(sharded=True)
 
-class _Axis(NamedTuple):
+
+class _Groups(NamedTuple):
     shards: Group
+    holders: Group
     replicas: Group
-    reducers: Group  # the ranks of `shards` again
+    reducers: Group
 
 
 class Topology:
@@ -30,17 +33,17 @@ class Topology:
         self.plan, self.device, self.alone = plan, device, control.alone
         self.eval_rounds: Rounds = {}  # no sum depends on these, so checkpoints leave them out
         self.visible_first_use: dict[Unit, bool] = {}  # what `Arrivals` has found out in earlier steps
+        self.compared_batches = False  # whether a step has compared those of ranks that must share one
         # On an accelerator, backward's gathers would otherwise queue behind its reductions.
         overlaps = plan.device_type != "cpu" and plan.sharding.overlap
-        self._contended = {unit.policy.spec.axis for unit in plan.trained if unit.lazy and overlaps}
-        axes = dict.fromkeys([None, *(unit.policy.spec.axis for unit in plan.units)])
-        self._rows = {axis: plan.mesh.rows(axis) for axis in axes}
-        self._primary = {axis: plan.rank in rows.min(0) for axis, rows in self._rows.items()}
+        self._contended = {unit.policy.axes for unit in plan.trained if unit.lazy and overlaps}
+        self._grids = {_ALL: plan.mesh.grid(_ALL, plan.rank)}
+        self._grids |= {unit.policy.axes: plan.grid(unit) for unit in plan.units}
         self._indices: dict[tuple[tuple[str, ...], torch.device], Tensor] = {}
         self._thread = threading.local()  # each thread has its own groups
         self._thread.control = control
-        self._axis(None)
-        groups = (group for axis in axes for group in self._axis(axis))
+        self._groups(_ALL)
+        groups = (group for axes in self._grids for group in self._groups(axes))
         self.arena = next((group.arena for group in groups if group.arena), None)  # for tensors that travel
 
     @property
@@ -52,32 +55,27 @@ class Topology:
     @property
     def world(self) -> Group:
         """All ranks. Sums to which each element of the model contributes once, such as norms, run here."""
-        return self._axis(None).shards
-
-    @property
-    def data(self) -> Group:
-        """The ranks that see different batches. Every axis of a mesh is a data axis, so that is all ranks."""
-        return self.world
+        return self._groups(_ALL).shards
 
     def shards(self, unit: Unit) -> Group:
         """The ranks among which the unit is divided."""
-        sharded = isinstance(unit.master_placement, Sharded)
-        return self._axis(unit.policy.spec.axis).shards if sharded else Group()
+        return self._groups(unit.policy.axes).shards
+
+    def holders(self, unit: Unit) -> Group:
+        """The ranks that have one whole copy of the unit's leaves between them: all shards of all blocks."""
+        return self._groups(unit.policy.axes).holders
 
     def reducers(self, unit: Unit) -> Group:
         """The ranks that first sum the unit's gradient. If they are its `shards`, its `replicas` follow."""
-        sharded = isinstance(unit.master_placement, Sharded)
-        return self._axis(unit.policy.spec.axis).reducers if sharded else self.data
+        return self._groups(unit.policy.axes).reducers
 
     def replicas(self, unit: Unit) -> Group:
         """The ranks that hold the same part of the unit as this one."""
-        sharded = isinstance(unit.master_placement, Sharded)
-        return self._axis(unit.policy.spec.axis).replicas if sharded else self.data
+        return self._groups(unit.policy.axes).replicas
 
     def primary(self, unit: Unit | None) -> bool:
         """Whether this rank is the first of the unit's replicas, and so counts and saves its part."""
-        sharded = unit is not None and isinstance(unit.master_placement, Sharded)
-        return self._primary[unit.policy.spec.axis] if unit and sharded else self.plan.rank == 0
+        return self.plan.grid(unit).primary if unit else self.plan.rank == 0
 
     def leaf_indices(self, paths: Iterable[str], device: torch.device) -> Tensor:
         """The `plan.leaf_index` of each path. Indexing with a list instead would wait for the device."""
@@ -87,16 +85,31 @@ class Topology:
             self._indices[key] = upload(torch.tensor(indices, dtype=torch.int64, device=HOST), device)
         return self._indices[key]
 
-    def _axis(self, name: str | None) -> _Axis:
+    def _groups(self, axes: Axes) -> _Groups:
         if getattr(self._thread, "epoch", None) != (epoch := self.control.epoch):
-            self._thread.axes = {axis: self._connect(axis) for axis in self._rows}
+            self._thread.groups = self._connect()
             self._thread.epoch = epoch
-        return self._thread.axes[name]
+        return self._thread.groups[axes]
 
-    def _connect(self, axis: str | None) -> _Axis:
+    def _connect(self) -> dict[Axes, _Groups]:
         largest = max((unit.nbytes for unit in self.plan.units if unit.policy.kind != "buffer"), default=0)
-        group = partial(self.control.group, device_type=self.device.type, largest=largest)
-        rows = self._rows[axis]
-        shards, replicas = group(rows.tolist()), group(rows.T.tolist())
-        reducers = group(rows.tolist(), purpose="reductions") if axis in self._contended else shards
-        return _Axis(shards, replicas, reducers)
+        made: dict[object, Group] = {}
+
+        def group(rows: np.ndarray, purpose: str = "tensors") -> Group:
+            if (key := (rows.shape, rows.tobytes(), purpose)) not in made:
+                made[key] = self.control.group(rows.tolist(), self.device.type, purpose, largest)
+            return made[key]
+
+        groups = {}
+        for axes, grid in self._grids.items():
+            shards, replicas = (
+                group(grid.shard_rows()) if axes.sharded else Group(),
+                group(grid.replica_rows()),
+            )
+            reducers = shards if axes.sharded else replicas
+            if axes in self._contended:
+                reducers = group(grid.shard_rows(), "reductions")
+            groups[axes] = _Groups(
+                shards, group(grid.holder_rows()) if axes.split else shards, replicas, reducers
+            )
+        return groups

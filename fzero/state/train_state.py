@@ -42,7 +42,7 @@ class TrainState:
     """Weights, optimizer state and counters. `init` and `load` make one; it is an optree pytree.
 
     `params` and `opt_state` are copies of this rank's share, by path. A leaf that is divided among ranks is
-    flat, and may be empty here. Reading a state never communicates.
+    flat, and may be empty here; one that is only split is its block. Reading a state never communicates.
 
     >>> state = fz.init(fz.adam(1e-3), {"w": torch.ones(2)})
     >>> state = state.replace(params={"w": torch.zeros(2)})

@@ -6,12 +6,13 @@ from typing import Any, Literal
 
 import torch
 
+from fzero.comm import job
 from fzero.errors import FzeroError, check_count, check_number
-from fzero.layout.mesh import Mesh
-from fzero.layout.spec import ShardSpec, zero
+from fzero.layout.mesh import Axes, Mesh
+from fzero.layout.spec import ShardSpec, splits_in, zero
 from fzero.layout.tree import as_patterns
 from fzero.transforms.precision import check_dtype
-from fzero.transforms.recipe import Setting, Transform
+from fzero.transforms.recipe import Setting, Transform, recipe_of
 
 _STAGE_1 = zero(1)
 
@@ -30,6 +31,13 @@ class Sharding(Setting):
     replicate_below: int | None = None
     units: tuple[str, ...] = ()
     sparse_grads: tuple[str, ...] | Literal[True] = ()
+
+    @property
+    def data_axes(self) -> Axes:
+        """Its `split` has the axes, of several ranks, along which they work on one batch."""
+        shared = {split.axis for _, split in splits_in(self.spec) if split.same_batch}
+        sizes = zip(self.mesh.names, self.mesh.shape, strict=False) if self.mesh else ()
+        return Axes(tuple(name for name, size in sizes if name in shared and size > 1))
 
 
 def shard_optimizer(
@@ -87,3 +95,19 @@ def shard_optimizer(
         as_patterns(f"{owner}(units=...)", units),
         True if sparse_grads is True else as_patterns(f"{owner}(sparse_grads=...)", sparse_grads or ()),
     )
+
+
+def data_shard(tx: Transform) -> tuple[int, int]:
+    """Which part of a global batch this rank takes under the chain, and of how many. It never communicates.
+
+    That is the rank and the world size, unless a `Split` has several ranks work on one batch.
+
+    >>> fz.data_shard(fz.adamw(3e-4))
+    (0, 1)
+    """
+    sharding = recipe_of(tx).get(Sharding)
+    if sharding.mesh is None:
+        return job.rank(), job.world_size()
+    sharding.mesh.check(job.world_size())
+    grid = sharding.mesh.grid(sharding.data_axes, job.rank())
+    return grid.replica, grid.replicas

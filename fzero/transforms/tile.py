@@ -1,30 +1,33 @@
 """What a rule knows about the elements that it is working on."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.blocks import Block, Box, split_by
 from fzero.transforms.hyperparams import Clock, Scalar
 from fzero.transforms.recipe import Transform
 
-Box = tuple[slice, ...]
+
+class Place(NamedTuple):
+    """Where a tile begins, in this rank's block of its leaf."""
+
+    block: Block
+    offset: int
 
 
 @dataclass(frozen=True)
 class Tile:
-    """The last argument of a `Rule`'s methods: a flat run of one leaf's elements, which may be empty.
+    """The last argument of a `Rule`'s methods: some of one leaf's elements, flat and in order, or none.
 
     A rule whose scope is "leaf" gets a whole leaf as its tile. For "tree", `params` is a dict by path.
 
     Attributes:
         path: of the leaf.
-        shape: of the whole leaf.
-        start: the place of the tile's first element in the flattened leaf.
         params: the weights before this update, in fp32 or wider.
         count: how many updates this rule's state has seen, as a 0-d tensor.
         totals: what the rule's `measure` gave, summed over all tiles and ranks.
@@ -41,13 +44,23 @@ class Tile:
     """
 
     path: str
-    shape: tuple[int, ...]
-    start: int
+    place: Place = field(repr=False)
     params: Any
     count: Tensor
     clock: Clock = field(repr=False)
     totals: Sequence[Tensor] = ()
     wrapped: Callable[[Transform, Tensor, Tensor | None], Tensor] | None = field(default=None, repr=False)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the whole leaf."""
+        return self.place.block.whole
+
+    @property
+    def positions(self) -> Tensor:
+        """Where its elements lie in the flattened leaf. In a split leaf they need not be neighbours."""
+        block, offset = self.place
+        return block.position(torch.arange(offset, offset + self.params.numel(), device=self.params.device))
 
     @property
     def step(self) -> Tensor:
@@ -87,8 +100,8 @@ class Tile:
         summed = {dim % len(self.shape) for dim in dims}
         total = values.new_zeros([1 if dim in summed else size for dim, size in enumerate(self.shape)])
         boxes = list(self._boxes())
-        for box, part in zip(boxes, values.split([math.prod(_sizes(box)) for box in boxes]), strict=False):
-            total[_within(box, total)] += part.view(_sizes(box)).sum(tuple(summed), keepdim=True)
+        for box, part in zip(boxes, split_by(values, boxes), strict=True):
+            total[_within(box, total)] += part.sum(tuple(summed), keepdim=True)
         return total
 
     def spread(self, statistic: Tensor) -> Tensor:
@@ -99,27 +112,8 @@ class Tile:
         return parts[0] if len(parts) == 1 else torch.cat([whole.new_empty(0), *parts])
 
     def _boxes(self) -> Iterator[Box]:
-        return boxes(self.shape, self.start, self.start + self.params.numel())
-
-
-def boxes(shape: Sequence[int], start: int, stop: int) -> Iterator[Box]:
-    """The flat range of a tensor from `start` to `stop`, as the fewest slices in their order."""
-    if start < stop and not shape:
-        yield ()
-    while start < stop and shape:
-        width = math.prod(shape[1:])
-        row, offset = divmod(start, width)
-        if offset == 0 and (rows := (stop - start) // width):
-            yield (slice(row, row + rows), *(slice(0, size) for size in shape[1:]))
-            start += rows * width
-        else:
-            end = min(stop - row * width, width)
-            yield from ((slice(row, row + 1), *box) for box in boxes(shape[1:], offset, end))
-            start = row * width + end
-
-
-def _sizes(box: Box) -> list[int]:
-    return [part.stop - part.start for part in box]
+        block, offset = self.place
+        return block.boxes(range(offset, offset + self.params.numel()))
 
 
 def _within(box: Box, total: Tensor) -> Box:

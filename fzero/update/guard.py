@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.layout.blocks import Block
 from fzero.layout.nodes import map_tree
 from fzero.storage.device import generator_states, seeded_torch
 from fzero.transforms.hyperparams import Clock
-from fzero.transforms.tile import Tile
+from fzero.transforms.tile import Place, Tile
 
 
 class Arrived(BaseException):
@@ -29,18 +30,18 @@ def guarded(
     method: Callable[..., Any],
     args: tuple[Any, ...],
     tile: Tile,
-    block: range,
+    window: range,
     key: tuple[Hashable, ...],
     sums: bool,
 ) -> Any:
-    """`method(*args, tile)` on copies. An element's draws depend on `key` and its place in `block`.
+    """`method(*args, tile)` on copies. An element's draws depend on `key` and its place in `window`.
 
-    Where a tile is only part of its block, and the method does draw, it runs again on the tile padded to the
-    whole block. Every layout then makes the same draws, whichever of torch's samplers the rule uses. A method
-    that `sums` over its tile cannot be padded.
+    Where a tile is only part of its window, and the method does draw, it runs again on the tile padded to the
+    whole window. Every layout then makes the same draws, whichever of torch's samplers the rule uses. A
+    method that `sums` over its tile cannot be padded.
     """
     device, numel = tile.params.device, len(tile.params)
-    whole_block = numel in (0, len(block))
+    whole_window = numel in (0, len(window))
     with seeded_torch(device, key):
         before = generator_states(device)
 
@@ -51,24 +52,26 @@ def guarded(
             result = method(*map_tree(Tensor.clone, args), private(tile, tile.params.clone()))
             if sums and drew():
                 raise FzeroError("a rule draws random numbers in `measure`; draw them in a rule before it")
-            if whole_block or not drew():
+            if whole_window or not drew():
                 return result
         except Arrived:
-            if whole_block or not drew():
+            if whole_window or not drew():
                 raise
     # The padding repeats real elements, as a sampler may refuse other values.
-    index = (torch.arange(block.start, block.stop, device=device) - tile.start).clamp(0, numel - 1)
-    offset = tile.start - block.start
+    own = tile.positions - window.start
+    index = own.new_zeros(len(window)).index_fill_(0, own, 1).cumsum(0).sub(1).clamp(min=0)
 
     def pad(x: Tensor) -> Tensor:
         return x[index] if x.ndim == 1 else x.clone()
 
     def crop(x: Any) -> Any:
-        return x[offset : offset + numel] if isinstance(x, Tensor) and x.ndim == 1 else x
+        return x[own] if isinstance(x, Tensor) and x.ndim == 1 else x
 
     def wrapped(inner: Any, updates: Tensor, count: Tensor | None) -> Tensor:
         return pad(tile.apply(inner, crop(updates), count=count))
 
-    padded = replace(private(tile, pad(tile.params)), start=block.start, wrapped=wrapped)
+    padded = replace(
+        private(tile, pad(tile.params)), place=Place(Block(tile.shape), window.start), wrapped=wrapped
+    )
     with seeded_torch(device, key):
         return map_tree(crop, method(*map_tree(pad, args), padded))

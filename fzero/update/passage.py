@@ -16,9 +16,9 @@ from fzero.state.store import Store
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.protocol import wrapped_by
 from fzero.transforms.recipe import Transform
-from fzero.transforms.tile import Tile
+from fzero.transforms.tile import Place, Tile
 from fzero.update.guard import Arrived, guarded
-from fzero.update.pieces import Piece, block_numel, slot_name
+from fzero.update.pieces import Piece, slot_name, window_numel
 from fzero.update.results import NewState, check_pair, check_state, check_updates
 
 
@@ -57,11 +57,11 @@ class Passage:
     def call(self, bound: BoundRule, method: Callable[..., Any], *args: Any, tile: Tile) -> Any:
         if bound.rule.pure:
             return method(*args, tile)
-        history, size = self._store.history, block_numel(self._store)
-        start = tile.start - tile.start % size
-        block = range(start, min(start + size, math.prod(tile.shape)))
+        history, size = self._store.history, window_numel(self._store)
+        start = tile.place.block.position(tile.place.offset) // size * size
+        window = range(start, min(start + size, math.prod(tile.shape)))
         key = (history.seed, history.calls, bound.index, bound.rule.seed, tile.path, start)
-        return guarded(method, args, tile, block, key, sums=method == bound.rule.measure)
+        return guarded(method, args, tile, window, key, sums=method == bound.rule.measure)
 
     def initial_state(self, bound: BoundRule) -> NewState:
         tile, form = self._tile(bound, None), self._store.plan.rule_forms[bound][self._piece.path]
@@ -105,8 +105,7 @@ class Passage:
         path, clock = self._piece.path, self._clock
         return Tile(
             path,
-            self._location.segment.leaf.shape,
-            self._piece.start,
+            Place(self._location.segment.block, self._piece.start),
             self._params,
             clock.since(self._store.birth(bound, path)) if count is None else count,
             clock if count is None else Clock(count, clock.hyperparams, clock.loss),

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fzero.layout.blocks import Block
 from fzero.layout.spec import Disk, Host, disk_of, sharded_parts
 from fzero.layout.units import PAGE_NUMEL, Unit, cut
 from fzero.lowering.plan import SlabKey
@@ -15,15 +16,15 @@ from fzero.storage.pool import allocate
 from fzero.storage.slab import Slab
 from fzero.storage.stream import Access, stream, tile_numel
 
-CPU_BLOCK, DEVICE_BLOCK = 1 << 18, 1 << 23  # elements: one fits the cache, and the other is worth a launch
+CPU_WINDOW, DEVICE_WINDOW = 1 << 18, 1 << 23  # elements: one fits the cache, and the other is worth a launch
 Slabs = dict[str, Slab]  # of one unit: "master", "grad", perhaps "weights", and `slot_name` of each slot
 
 
 class Piece(NamedTuple):
-    """Elements of one leaf that lie within one block. A write to its tensors is a write to the state."""
+    """Elements of one leaf that lie within one window. A write to its tensors is a write to the state."""
 
     path: str
-    start: int  # in the flattened leaf
+    start: int  # in this rank's flattened block of the leaf
     tensors: dict[str, Tensor]  # named like `Slabs`
 
 
@@ -31,9 +32,9 @@ def slot_name(slot: str) -> str:
     return f"slot {slot}"
 
 
-def block_numel(store: Store) -> int:
-    """Leaves are cut into blocks from their start. Random numbers are drawn by block, under every layout."""
-    return CPU_BLOCK if store.plan.device_type == "cpu" else DEVICE_BLOCK
+def window_numel(store: Store) -> int:
+    """Whole leaves are cut into windows from their start. Under every layout, random draws go by window."""
+    return CPU_WINDOW if store.plan.device_type == "cpu" else DEVICE_WINDOW
 
 
 def unit_slabs(store: Store, unit: Unit) -> Slabs:
@@ -70,12 +71,11 @@ def pieces(store: Store, paths: Collection[str], *, write: bool = False) -> Iter
     for unit, span, tensors in _spans(store, {store.plan.locations[path].unit for path in paths}, write):
         for segment, part in unit.pieces(span):
             if segment.leaf.path in paths:
-                for block in _blocks(
-                    part.start - segment.start, part.stop - segment.start, block_numel(store)
-                ):
-                    elements = range(segment.start + block.start, segment.start + block.stop)
+                offsets = range(part.start - segment.start, part.stop - segment.start)
+                for own in _by_window(segment.block, offsets, window_numel(store)):
+                    elements = range(segment.start + own.start, segment.start + own.stop)
                     parts = {name: cut(tensor, span, elements) for name, tensor in tensors.items()}
-                    yield Piece(segment.leaf.path, block.start, parts)
+                    yield Piece(segment.leaf.path, own.start, parts)
         if write and "weights" in tensors:
             tensors["weights"].copy_(tensors["master"])
     for path in paths:
@@ -95,15 +95,18 @@ def first_piece(store: Store, path: str) -> Piece:
     unit, segment = location = store.plan.locations[path]
     if not (share := location.share):
         return empty_piece(store, path)
-    block = next(_blocks(share.start, share.stop, block_numel(store)))
-    elements = range(segment.start + block.start, segment.start + block.stop)
+    own = next(_by_window(segment.block, share, window_numel(store)))
+    elements = range(segment.start + own.start, segment.start + own.stop)
     tensors = {name: slab.get(elements).to(store.device) for name, slab in unit_slabs(store, unit).items()}
-    return Piece(path, block.start, tensors)
+    return Piece(path, own.start, tensors)
 
 
-def _blocks(start: int, stop: int, size: int) -> Iterator[range]:
-    for edge in range(start - start % size, stop, size):
-        yield range(max(edge, start), min(edge + size, stop))
+def _by_window(block: Block, offsets: range, size: int) -> Iterator[range]:
+    start = offsets.start
+    while start < offsets.stop:
+        stop = min(block.offset((block.position(start) // size + 1) * size), offsets.stop)
+        yield range(start, stop)
+        start = stop
 
 
 def _spans(

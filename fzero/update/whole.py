@@ -58,7 +58,7 @@ def _calls(
     """Those that this rank makes."""
     plan, owners = store.plan, store.plan.owners.get(bound, {})
     for paths in [bound.paths] if bound.rule.scope == "tree" else [(path,) for path in bound.paths]:
-        if owners.get(paths[0]) in (None, plan.locations[paths[0]].unit.shard):
+        if owners.get(paths[0]) in (None, plan.grid(plan.locations[paths[0]].unit).holder):
             leaves = [plan.locations[path].segment.leaf for path in paths]
             tile = whole_tile(bound.rule, leaves, params, clock, store.birth(bound, paths[0]))
             yield paths, plan.rule_forms[bound][paths[0]], private(tile, tile.params)

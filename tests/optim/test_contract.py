@@ -75,7 +75,7 @@ def noisy():
 def advance(rule, layout, folder, steps):
     """Resumes from `folder`, and leaves a checkpoint there. Its blocks are smaller than its leaves."""
     tx, infinite = fz.chain(rule, layout), {path: g + math.inf for path, g in cases.random(9).items()}
-    with mock.patch.object(pieces, "CPU_BLOCK", 100):
+    with mock.patch.object(pieces, "CPU_WINDOW", 100):
         state = fz.load(folder, fz.init(tx, cases.weights(), device="cpu"), missing_ok=True)
         before = ref.snapshot(state)
         skipped, metrics = fz.apply_gradients(tx, state, infinite, donate=False)

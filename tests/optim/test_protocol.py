@@ -12,7 +12,9 @@ from hypothesis import strategies as st
 
 import fzero as fz
 from fzero import optim
+from fzero.layout.blocks import Block
 from fzero.transforms.hyperparams import Clock
+from fzero.transforms.tile import Place
 from fzero.update import pieces
 from tests import reference as ref
 from tests.optim import cases, plain
@@ -34,7 +36,8 @@ def test_tiles_sum_and_spread_like_the_whole_leaf(shape, data):
     edges = [0, *sorted(data.draw(st.lists(st.integers(0, whole.numel()), max_size=4))), whole.numel()]
     zero, expected = torch.tensor(0), whole.sum(dims, keepdim=True)
     spans = pairwise(edges)
-    tiles = [fz.Tile("w", tuple(shape), a, whole.flatten()[a:b], zero, Clock(zero, {})) for a, b in spans]
+    block = Block(tuple(shape))
+    tiles = [fz.Tile("w", Place(block, a), whole.flatten()[a:b], zero, Clock(zero, {})) for a, b in spans]
     ref.assert_same_bits(sum(tile.sum(tile.params, dims) for tile in tiles), expected)
     ref.assert_same_bits(
         torch.cat([tile.spread(expected) for tile in tiles]), expected.expand(shape).flatten()
@@ -76,7 +79,7 @@ def check_wrapper():
         waiting.update(inner(grads, weights, count))
         return {path: u * (u * grads[path] < 0) / (1 + count) for path, u in delayed.items()}
 
-    with mock.patch.object(pieces, "CPU_BLOCK", 50):
+    with mock.patch.object(pieces, "CPU_WINDOW", 50):
         state = train(chain(3, Cautious(fz.chain(optim.lars(0.1), Delay())), replicate_below=0))
     torch.testing.assert_close(
         fz.full_params(state), plain.train(cautious, cases.weights(), cases.gradients())
@@ -190,13 +193,13 @@ def test_a_16_bit_second_moment_decays_after_a_spike(make, dtype):
 
 
 def test_noise_has_its_variance_and_never_repeats():
-    zeros = {name: torch.zeros(2 * pieces.CPU_BLOCK) for name in "ab"}
+    zeros = {name: torch.zeros(2 * pieces.CPU_WINDOW) for name in "ab"}
     first, both = (train(optim.add_noise(4.0, 2.0), zeros, [zeros] * steps).params for steps in (1, 2))
     other = train(optim.add_noise(4.0, 2.0, key=1), zeros, [zeros]).params
     draws = (
-        torch.stack([*first["a"].chunk(2), *(x[: pieces.CPU_BLOCK] for x in (first["b"], other["a"]))]) / 2
+        torch.stack([*first["a"].chunk(2), *(x[: pieces.CPU_WINDOW] for x in (first["b"], other["a"]))]) / 2
     )
-    draws = torch.cat([draws, (both["a"] - first["a"])[None, : pieces.CPU_BLOCK]])
+    draws = torch.cat([draws, (both["a"] - first["a"])[None, : pieces.CPU_WINDOW]])
     torch.testing.assert_close(draws.cov(), torch.eye(5), rtol=0, atol=0.02)
 
 
@@ -217,7 +220,7 @@ def test_the_extra_memory_of_a_chain_does_not_grow_with_the_model(on_disk, tmp_p
             peaks.append(size)
             return result
 
-        with mock.patch("fzero.api.step.update", measured), mock.patch.object(pieces, "CPU_BLOCK", 1 << 15):
+        with mock.patch("fzero.api.step.update", measured), mock.patch.object(pieces, "CPU_WINDOW", 1 << 15):
             fz.apply_gradients(tx, state, weights)
         return peaks[0]
 
