@@ -188,6 +188,19 @@ def written_arguments(operator: Operator) -> dict[int, str]:
     return {index: each.name for index, each in arguments if each.alias_info and each.alias_info.is_write}
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of those before and after the forward."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
+def argument_defaults(operator: Operator) -> dict[str, Any]:
+    """An operator's arguments in their order, each with its default or None."""
+    return {each.name: each.default_value for each in operator._schema.arguments}
+
+
+READ_NUMBER = torch.ops.aten._local_scalar_dense.default  # behind `item` and `bool`
+
+
 def can_hook_saved_tensors() -> bool:
     """False under torch.func, which allows no such hooks, and where others are already in place."""
     hooks = _C._autograd

@@ -164,6 +164,15 @@ def hub_state_dict(model: Any) -> HubFiles:
     return HubFiles(core_model_loading.revert_weight_conversion(model, tensors), metadata)
 
 
+def attention_of(config: Any) -> str:
+    return config._attn_implementation or "eager"
+
+
+def set_attention(config: Any, name: str) -> None:
+    """For this config alone. The property's setter would also change its sub-configs."""
+    config._attn_implementation_internal = name
+
+
 def save_code(model: Any, folder: str) -> None:
     if model.is_remote_code():
         custom_object_save(model, folder, config=model.config)

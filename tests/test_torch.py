@@ -279,3 +279,14 @@ def test_torch_node_opens_and_builds_a_type_that_is_registered_with_torch(with_k
     flatten, build = _torch.torch_node(kind)
     assert flatten(kind([4, 5, 6])) == ([4, 5, 6], "context", ["a", "b", 2])[: 2 + with_keys]
     assert build("context", (7,)) == [7, "context"]
+
+
+def test_forward_hooks_are_a_modules_own_tables():
+    layer = nn.Identity()
+    layer.register_forward_pre_hook(print), layer.register_forward_hook(repr)
+    assert [list(table.values()) for table in _torch.forward_hooks(layer)] == [[print], [repr]]
+
+
+def test_an_operator_names_its_arguments_and_a_number_is_read_by_one():
+    assert _torch.argument_defaults(torch.ops.aten.cat.default) == {"tensors": None, "dim": 0}
+    assert _torch.READ_NUMBER(torch.tensor(3)) == 3

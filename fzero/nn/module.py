@@ -189,7 +189,7 @@ class Apply:
         """The module as `from_module` took it, on the meta device, for the caller to change."""
         return self._skeleton.copy([_meta(each, at_least) for each in self.metas.values()])[0]
 
-    def changed(self, module: nn.Module, check: Check) -> "Apply":
+    def changed(self, module: nn.Module, check: Check | None) -> "Apply":
         """The same apply around a `meta_copy` with other hooks, forwards or settings, but the same tensors.
 
         `check` gets the tensors by name, and the bindings of their state, before they are bound.

@@ -44,6 +44,15 @@ def test_transformers_still_has(name):
     assert list(parameters)[: len(USED[name])] == USED[name]
 
 
+def test_a_configs_attention_can_be_set_without_its_sub_configs():
+    config = build("gemma3").config
+    _transformers.set_attention(config, "other")
+    assert (_transformers.attention_of(config), _transformers.attention_of(config.text_config)) == (
+        "other",
+        "sdpa",
+    )
+
+
 def test_models_still_have_their_private_attributes():
     model = build("llama")
     assert hasattr(model, "_keys_to_ignore_on_save") and hasattr(model, "all_tied_weights_keys")

@@ -13,13 +13,20 @@ from transformers import PreTrainedConfig
 
 from fzero.errors import FzeroError
 from fzero.hf.parallel.layout_check import LayoutCheck
+from fzero.hf.parallel.sequence import split_sequence
+from fzero.hf.parallel.tiled import tile_loss
 from fzero.nn.libraries import is_pretrained
 from fzero.nn.module import Apply
 from fzero.nn.wrappers import named_tensors
 
 
 def parallelize(
-    apply: Apply, *, tensor: str | None = None, experts: str | None = None, sequence: str | None = None
+    apply: Apply,
+    *,
+    tensor: str | None = None,
+    experts: str | None = None,
+    sequence: str | None = None,
+    tiled_loss: bool = False,
 ) -> tuple[Apply, dict[str, Any]]:
     """Returns `(apply, split)`: the model as it runs on a mesh, and the `split=` that its layout needs.
 
@@ -29,18 +36,25 @@ def parallelize(
         tensor: cuts the layers as the model's `tp_plan` says. Ranks along it pass the same batch.
         experts: gives each rank some of the experts. Ranks along it pass different batches.
         sequence: gives each rank a part of each sequence. Ranks along it pass the same, whole batch.
+        tiled_loss: a causal language model that gets `labels` computes `.loss` without ever holding all
+            logits, and has no `.logits`. It needs no axis.
     """
     axes = _checked_axes(tensor=tensor, experts=experts, sequence=sequence)
+    if not (axes or tiled_loss):
+        raise FzeroError("parallelize needs an axis of the mesh, as tensor=, experts= or sequence=")
     model = _changeable(apply)
     splits: list[dict[str, Any]] = []
+    # These two trace the model, so they come before those that put collectives in it.
+    if sequence is not None:
+        splits.append(split_sequence(model, sequence))
+    if tiled_loss:
+        tile_loss(model, sequence)
     split = _merged(splits, list(named_tensors(model)))
-    return apply.changed(model, LayoutCheck(model, axes, split)), split
+    return apply.changed(model, LayoutCheck(model, axes, split) if axes else None), split
 
 
 def _checked_axes(**kinds: str | None) -> dict[str, str]:
     axes = {kind: axis for kind, axis in kinds.items() if axis is not None}
-    if not axes:
-        raise FzeroError("parallelize needs an axis of the mesh, as tensor=, experts= or sequence=")
     for kind, axis in axes.items():
         if not isinstance(axis, str):
             raise FzeroError(
