@@ -4,12 +4,15 @@ When a new version changes one, tests/hf/test_versions.py names it.
 """
 
 import copy
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import peft
+from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
-from torch import nn
+from torch import Tensor, nn
 
 # The attributes that `disable_adapter` and `set_adapter` set, on layers and on the models around them.
 DISABLED = ("_disable_adapters", "_adapters_disabled")
@@ -62,3 +65,26 @@ def load_adapter(model: nn.Module, tensors: dict[str, Any], name: str) -> list[s
         tensors = {key.removeprefix("base_model.model."): x for key, x in tensors.items()}
     result: Any = peft.set_peft_model_state_dict(model, tensors, name)
     return list(result.unexpected_keys)
+
+
+def adapts_stack(module: nn.Module) -> bool:
+    """Whether it is LoRA on a weight that holds a matrix for each expert."""
+    return isinstance(module, ParamWrapper) and module.num_experts > 1
+
+
+def select_experts(wrapper: Any, select: Callable[[Tensor], Tensor]) -> None:
+    """Has such a wrapper adapt a weight that holds only the experts which `select` takes from a stack."""
+    wrapper.get_delta_factors = partial(_selected_factors, wrapper.get_delta_factors, select)
+    wrapper.get_delta_weight = partial(_product, wrapper.get_delta_factors)
+
+
+def _selected_factors(
+    factors: Callable[[str], Any], select: Callable[[Tensor], Tensor], adapter: str
+) -> tuple[Tensor, Tensor, float]:
+    left, right, scaling = factors(adapter)
+    return select(left), select(right), scaling
+
+
+def _product(factors: Callable[[str], Any], adapter: str) -> Tensor:
+    left, right, scaling = factors(adapter)
+    return left @ right * scaling

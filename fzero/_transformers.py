@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -190,3 +191,16 @@ def saves_model_alone(callback: Any) -> bool:
 def has_own_adapters(model: Any) -> bool:
     """Whether transformers itself holds peft's adapters, as after `add_adapter`."""
     return isinstance(model, PreTrainedModel) and getattr(model, "_hf_peft_config_loaded", False)
+
+
+def generate_in_step(model: Any, any_rank: Callable[[bool], bool]) -> None:
+    """Has `generate` go on running the model until all ranks have finished, as `any_rank(unfinished)` says.
+
+    transformers would ask torch.distributed, which blocks while other ranks wait for fzero's collectives.
+    """
+    model.generate = partial(_generate_synced, model.generate)
+    model._has_unfinished_sequences = lambda finished, *_, **__: any_rank(not finished)
+
+
+def _generate_synced(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return generate(*args, **kwargs | {"synced_gpus": True})

@@ -23,6 +23,7 @@ USED = {
     "PreTrainedModel.initialize_weights": ["self"],
     "PreTrainedModel.is_custom_code": [],
     "PreTrainedModel.is_remote_code": [],
+    "GenerationMixin._has_unfinished_sequences": ["self", "this_peer_finished", "synced_gpus"],
     "conversion_mapping.get_model_conversion_mapping": ["model"],
     "core_model_loading.build_glob_alternation": ["globs"],
     "core_model_loading.convert_and_load_state_dict_in_model": ["model", "state_dict", "load_config"],
@@ -76,6 +77,11 @@ def test_peft_still_keeps_its_switches_in_these_attributes():
         assert changed(first) == set(_peft.DISABLED)
     model.set_adapter("other")
     assert changed(first) == set(_peft.ACTIVE)
+
+
+def test_peft_still_takes_the_update_of_a_stack_from_these_methods():
+    source = inspect.getsource(_peft.ParamWrapper._activate_lora)
+    assert "self.get_delta_factors(" in source and "self.get_delta_weight(" in source
 
 
 def test_transformers_is_left_as_it_was():

@@ -12,6 +12,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from fzero.errors import FzeroError
+from fzero.hf.parallel.experts import split_experts
 from fzero.hf.parallel.layout_check import LayoutCheck
 from fzero.hf.parallel.sequence import split_sequence
 from fzero.hf.parallel.tiled import tile_loss
@@ -49,6 +50,8 @@ def parallelize(
         splits.append(split_sequence(model, sequence))
     if tiled_loss:
         tile_loss(model, sequence)
+    if experts is not None:
+        splits.append(split_experts(model, experts, tensor))
     split = _merged(splits, list(named_tensors(model)))
     return apply.changed(model, LayoutCheck(model, axes, split) if axes else None), split
 
