@@ -38,6 +38,7 @@ class UnitPolicy:
     merge: Merge = "none"  # how a step joins the ranks' values of a buffer
     fused: bool = False  # kernels update it
     split: tuple[str, ...] = ()  # the axes along which it is cut into blocks
+    grain: int = 1  # a power of two: shards are cut only at its multiples from each leaf's start
 
     @cached_property
     def axes(self) -> Axes:
@@ -208,11 +209,11 @@ def _lay_out(
     segments, end = [], 0
     for leaf in leaves:
         block = held[leaf.path]
-        start = round_up(end, _alignment(block.numel))
+        start = round_up(end, max(_alignment(block.numel), policy.grain))
         end = start + block.numel
         segments.append(Segment(leaf, start, end, block))
     shard, shards = position(policy.axes) if policy.axes.sharded else (0, 1)
-    alignment = PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards)
+    alignment = max(PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards), policy.grain)
     return Unit(index, policy, tuple(segments), round_up(max(end, 1), shards * alignment), shard, shards)
 
 

@@ -1,5 +1,6 @@
 """Properties of packing that hold for any leaves, capacity and number of shards."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -83,3 +84,12 @@ def test_a_block_is_never_cut_and_shares_a_unit_only_within_the_capacity(model, 
     assert sum(map(len, held)) == len(set().union(*held))
     for unit, blocks in zip(units, held, strict=True):
         assert len(blocks) == 1 or sum(s.leaf.numel for s in unit.segments) <= capacity
+
+
+@given(models, capacities, st.integers(1, 9), st.sampled_from([32, 4096]))
+def test_shards_are_cut_at_multiples_of_the_grain_from_each_leafs_start(model, capacity, shards, grain):
+    model = [(shape, replace(policy, grain=grain)) for shape, policy in model]
+    for shard in range(shards):
+        for unit in packed(model, capacity, shard, shards)[2]:
+            for segment, part in unit.pieces(unit.owned):
+                assert (part.start - segment.start) % grain == 0
