@@ -11,7 +11,7 @@ from typing import Any
 import peft
 from peft.tuners.lora.layer import ParamWrapper
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
+from peft.utils.other import AuxiliaryTrainingWrapper, ModulesToSaveWrapper
 from torch import Tensor, nn
 
 # The attributes that `disable_adapter` and `set_adapter` set, on layers and on the models around them.
@@ -88,3 +88,11 @@ def _selected_factors(
 def _product(factors: Callable[[str], Any], adapter: str) -> Tensor:
     left, right, scaling = factors(adapter)
     return left @ right * scaling
+
+
+def copies(module: Any) -> dict[str, nn.Module]:
+    """What a wrapper of `modules_to_save` runs in the place of a module, by the paths within it."""
+    if not isinstance(module, ModulesToSaveWrapper):
+        return {}
+    saved = {f"modules_to_save.{name}": each for name, each in module.modules_to_save.items()}
+    return {"original_module": module.original_module, **saved}

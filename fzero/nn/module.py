@@ -26,6 +26,7 @@ from fzero.nn.libraries import has_adapters, is_pretrained, kept_in_fp32
 from fzero.nn.quantised import Packed, taken_apart
 from fzero.nn.skeleton import Skeleton, is_compiled
 from fzero.nn.unsupported import NewState, check_module
+from fzero.nn.whole_weights import check_whole, needed_whole
 from fzero.nn.wrappers import named_tensors, put
 from fzero.params.context import current_context
 from fzero.params.lazy import Lazy, materialized
@@ -141,9 +142,8 @@ class Apply:
 
             self._switches = Switches(original, bare)
         self._watch = Watch(original, ignored=self._switches.names if self._switches else ())
-        # If `changed` made this: the apply that runs the module as it was, and the check of what is bound.
-        self.unchanged: Apply | None = None
-        self._check: Check | None = None
+        self.unchanged: Apply | None = None  # if `changed` made this, the apply of the module as it was
+        self._check: Check | None = partial(check_whole, shapes) if (shapes := needed_whole(bare)) else None
 
     def _adopt(self, bare: nn.Module, packed: list[Packed]) -> None:
         """Sets all that depends on the module, which holds `self.metas`."""
@@ -196,7 +196,7 @@ class Apply:
         """
         new, tensors = copy.copy(self), named_tensors(module)  # both have the one `untied` that `init` fills
         new.metas = {name: tensors[name] for name in self.metas}
-        new.unchanged, new._check = self, check
+        new.unchanged, new._check = self, check or self._check
         new._adopt(module, [weight for _, weight in self._packed])
         if self._switches:
             places = self._skeleton.module.named_modules()
@@ -242,7 +242,8 @@ class Apply:
         self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None, moved: tuple[Any, ...]
     ) -> nn.Module:
         if self._check:
-            self._check(dict(zip(self.metas, tensors, strict=False)), bindings)
+            named = zip((*self.metas, *self.untied), tensors, strict=True)
+            self._check({name: tensor for name, tensor in named if tensor is not None}, bindings)
         bound, copies = self._skeleton.copy(tensors[: len(self.metas)])
         for name, tensor in zip(self.untied, tensors[len(self.metas) :], strict=True):
             if tensor is not None:  # the params may be those from before `init`, with the tie

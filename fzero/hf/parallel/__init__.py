@@ -13,9 +13,12 @@ from transformers import PreTrainedConfig
 
 from fzero.errors import FzeroError
 from fzero.hf.parallel.experts import split_experts
+from fzero.hf.parallel.in_step import compare_inputs, sample_alike
 from fzero.hf.parallel.layout_check import LayoutCheck
 from fzero.hf.parallel.sequence import split_sequence
+from fzero.hf.parallel.tensor import split_layers
 from fzero.hf.parallel.tiled import tile_loss
+from fzero.layout.spec import Split, Splits
 from fzero.nn.libraries import is_pretrained
 from fzero.nn.module import Apply
 from fzero.nn.wrappers import named_tensors
@@ -28,7 +31,7 @@ def parallelize(
     experts: str | None = None,
     sequence: str | None = None,
     tiled_loss: bool = False,
-) -> tuple[Apply, dict[str, Any]]:
+) -> tuple[Apply, dict[str, Split | tuple[Split, ...]]]:
     """Returns `(apply, split)`: the model as it runs on a mesh, and the `split=` that its layout needs.
 
     The keywords name axes of the mesh. The params stay as they are, and so does the `apply` passed in.
@@ -44,7 +47,9 @@ def parallelize(
     if not (axes or tiled_loss):
         raise FzeroError("parallelize needs an axis of the mesh, as tensor=, experts= or sequence=")
     model = _changeable(apply)
-    splits: list[dict[str, Any]] = []
+    shared = tuple(axis for axis in (tensor, sequence) if axis is not None)
+    sample_alike(model, shared)
+    splits: list[Splits] = []
     # These two trace the model, so they come before those that put collectives in it.
     if sequence is not None:
         splits.append(split_sequence(model, sequence))
@@ -52,6 +57,10 @@ def parallelize(
         tile_loss(model, sequence)
     if experts is not None:
         splits.append(split_experts(model, experts, tensor))
+    if tensor is not None:
+        splits.append(split_layers(model, tensor))
+    for axis in shared:
+        compare_inputs(model, axis)
     split = _merged(splits, list(named_tensors(model)))
     return apply.changed(model, LayoutCheck(model, axes, split) if axes else None), split
 
@@ -90,8 +99,8 @@ def _changeable(apply: Apply) -> nn.Module:
     return model
 
 
-def _merged(splits: list[dict[str, Any]], names: list[str]) -> dict[str, Any]:
-    merged: dict[str, list[Any]] = defaultdict(list)
+def _merged(splits: list[Splits], names: list[str]) -> dict[str, Split | tuple[Split, ...]]:
+    merged: dict[str, list[Split]] = defaultdict(list)
     for split in splits:
         for glob, each in split.items():
             merged[_nestable(glob, names)] += each if isinstance(each, tuple) else [each]

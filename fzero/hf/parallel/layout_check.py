@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from fnmatch import filter as matching
-from typing import Any
 
 from torch import Tensor, nn
 
 from fzero.errors import FzeroError
+from fzero.layout.spec import Splits
 from fzero.nn.wrappers import named_tensors
 from fzero.params.context import current_context
 from fzero.params.views import Bindings
@@ -17,7 +17,7 @@ _FIX = "pass the split that hf.parallelize returned to the layout, as in fz.zero
 class LayoutCheck:
     """On whole weights, a layer that sums over its ranks would run, and give a wrong result."""
 
-    def __init__(self, model: nn.Module, axes: dict[str, str], split: dict[str, Any]) -> None:
+    def __init__(self, model: nn.Module, axes: dict[str, str], split: Splits) -> None:
         """`axes` has the name of the axis for each kind of parallelism."""
         tensors = named_tensors(model)
         dims: dict[Tensor, dict[str, int | None]] = defaultdict(dict)
@@ -42,6 +42,9 @@ class LayoutCheck:
                     f"hf.parallelize got {kind}={axis!r}, but the mesh has only {list(plan.mesh.names)}; add "
                     f"the axis to fz.shard_optimizer(mesh=...), and {_FIX}"
                 )
+            declared = plan.split_axes if kind == "experts" else plan.shared_axes
+            if plan.mesh.position(plan.rank, axis)[1] > 1 and axis not in declared:
+                raise FzeroError(f"hf.parallelize got {kind}={axis!r}, but nothing is split along it; {_FIX}")
         sizes = {axis: plan.mesh.position(plan.rank, axis)[1] for axis in self._axes.values()}
         for name, tensor in tensors.items():
             whole, dims = self._leaves[name]

@@ -39,12 +39,16 @@ DENSE, MIXTURES = ("llama", "qwen3"), ("qwen3_moe", "mixtral", "deepseek_v3")
 
 
 def build(name, class_name=None, **changes):
-    """The same model on every rank. Noise makes biases and norms count, and the gradients large enough."""
+    """The same model on every rank."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model_class = getattr(transformers, class_name or MODELS[name][0])
-    model = model_class(model_class.config_class(**MODELS[name][1] | changes))
+    return with_noise(model_class(model_class.config_class(**MODELS[name][1] | changes)))
+
+
+def with_noise(model):
+    """It makes biases and norms count, and the gradients large enough."""
     with torch.no_grad():
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=0.1)
@@ -78,6 +82,11 @@ def chain(mesh, split, stage=3, *rules, **sharding):
     return fz.chain(*(rules or [fz.sgd(0.1, momentum=0.9)]), layout)
 
 
+def norm_of_gradients(weights):
+    """In fp32, torch's norm of a million elements is itself off by more than the tolerance."""
+    return torch.nn.utils.get_total_norm([x.grad.double() for x in weights if x.grad is not None]).item()
+
+
 def train_alone(model, shards, steps, batches=microbatches, loss_of=token_loss):
     """Trains `model` in place. Returns the loss and the gradient's norm for each step."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -88,7 +97,7 @@ def train_alone(model, shards, steps, batches=microbatches, loss_of=token_loss):
         losses = [loss_of(model, batch) for shard in range(shards) for batch in batches(step, shard)]
         loss = sum(each.total for each in losses) / sum(each.count for each in losses)
         loss.backward()
-        history.append((loss.item(), torch.nn.utils.get_total_norm([x.grad for x in weights]).item()))
+        history.append((loss.item(), norm_of_gradients(weights)))
         optimizer.step()
     return history
 
