@@ -1,4 +1,4 @@
-"""`fzero plan`: each stage's memory, traffic and time for a model, and which of them fit a device."""
+"""`fzero plan`: each stage's or mesh's memory, traffic and time for a model, and which fit a device."""
 
 import argparse
 import json
@@ -6,17 +6,19 @@ import re
 import sys
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from decimal import Decimal
 from functools import partial
 
 import torch
 
+from fzero.cli import meshes
 from fzero.errors import FzeroError
 from fzero.layout.spec import Disk, Host, Memory, ShardSpec, zero
 from fzero.planner.forecast import Forecast, milliseconds, size, table
 from fzero.planner.models import Workload, read_model
-from fzero.planner.rates import PRESETS
+from fzero.planner.rates import PRESETS, read_rates
 from fzero.planner.rehearsal import plan
 from fzero.planner.timing import Timing, write_traces
 from fzero.transforms.optimizers import adamw, lamb, sgd
@@ -24,7 +26,7 @@ from fzero.transforms.precision import mixed_precision
 from fzero.transforms.recipe import Transform, accumulate, chain
 from fzero.transforms.sharding import shard_optimizer
 
-HELP = "predict each stage's memory, traffic and time, and say which fit a device"
+HELP = "predict each stage's memory, traffic and time, say which fit a device, and rank meshes"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _OPTIMIZERS = {
     "adamw": adamw(1e-3),
@@ -58,6 +60,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--recompute", action="store_true", default=None, help="run each layer again in backward")
     rates = f"simulate a step at the rates of {', '.join(PRESETS)}, or at your own, such as network=25e9"
     add("--rates", nargs="+", metavar="RATE", help=rates)
+    best = "rank the N fastest meshes that fit, with expert, sequence and tensor axes (default: 5)"
+    add("--meshes", type=int, nargs="?", const=5, metavar="N", help=best)
     add("--trace", metavar="FILE", help="write the simulated steps as a trace for Perfetto")
     add("--details", action="store_true", help="list every collective and kernel")
     add("--json", action="store_true", help="print all the figures as JSON, in bytes")
@@ -79,12 +83,16 @@ def _report(args: argparse.Namespace) -> None:
     _check_needs(args)
     count, mesh, rates = _amount(args.model, _COUNTS), _mesh(args), args.rates and _rates(args.rates)
     work = Workload(args.tokens, args.sequence_length, args.accumulate, bool(args.recompute))
-    with warnings.catch_warnings(record=True) as notes:
-        warnings.simplefilter("always", UserWarning)
+    if args.meshes is not None:
+        if count is not None:
+            raise FzeroError("--meshes needs the heads and experts of a config.json, which a count lacks")
+        with _notes():
+            bare, specs = chain(precision, _OPTIMIZERS[args.optimizer]), dict(_specs(args, axis=None))
+            meshes.report(args, bare, specs, work, read_rates(rates or "h100"), limits)
+        return
+    with _notes():
         source = args.model if count is None else count
         params, loss_fn, batch = read_model(source, None if args.tokens is None else work)
-    for note in notes:
-        print(f"fzero plan: note: {note.message}", file=sys.stderr)
     job = {"world_size": args.world_size, "device": args.device, "loss_fn": loss_fn, "batch": batch}
     forecasts = {
         name: plan(
@@ -103,6 +111,15 @@ def _report(args: argparse.Namespace) -> None:
             print(f"\nSimulated at the rates {' '.join(args.rates)}:\n\n{_times(timings)}")
     if args.trace:  # last, so that a wrong path does not cost the figures
         write_traces(args.trace, timings)
+
+
+@contextmanager
+def _notes() -> Iterator[None]:
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for message in dict.fromkeys(str(note.message) for note in notes):
+        print(f"fzero plan: note: {message}", file=sys.stderr)
 
 
 def _print_tables(
@@ -129,7 +146,16 @@ def _print_tables(
 
 
 def _check_needs(args: argparse.Namespace) -> None:
-    needs = {"rates": "tokens", "sequence_length": "tokens", "recompute": "tokens", "trace": "rates"}
+    if args.meshes is not None:
+        others = {
+            "--shard-size": args.shard_size is not None,
+            "--trace": args.trace,
+            "--details": args.details,
+        }
+        for option, given in (others | {"--device cpu": args.device == "cpu"}).items():
+            if given:
+                raise FzeroError(f"--meshes does not take {option}; drop one of them")
+    needs = dict.fromkeys(["rates", "sequence_length", "recompute", "meshes"], "tokens") | {"trace": "rates"}
     for option, needed in needs.items():
         if getattr(args, option) is not None and getattr(args, needed) is None:
             raise FzeroError(f"--{option.replace('_', '-')} needs --{needed}; give both")

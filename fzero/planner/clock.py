@@ -82,6 +82,9 @@ class Clock:
     def _advance(self, most: float) -> float:
         """Moves on by `most` seconds, or until the next transfer ends. Returns how far that was."""
         heads = {lane: queue[0] for lane, queue in self._lanes.items() if queue}
+        if not heads:
+            self.now += most
+            return most
         running = {lane: each for lane, each in heads.items() if each.after is None or each.after.done}
         speeds = fair_speeds(list(running.values()))
         seconds = min([most, *(each.left / speed for each, speed in speeds.items())])

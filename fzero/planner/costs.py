@@ -53,6 +53,9 @@ class Costs:
             self.clock.compute("kernels", name, nbytes / self._rates.memory)
 
     def collective(self, lane: str, name: str, ranks: Sequence[int], rank: int, sent_bytes: int) -> Transfer:
+        if name == "all_to_all":  # all pairs talk at once
+            busy = self._rates.all_to_all_seconds(ranks, rank, sent_bytes)
+            return self.clock.start(lane, name, busy, self._rates.latency)
         hops = (len(ranks) - 1) * (2 if name == "all_reduce" else 1)
         busy = self._rates.ring_seconds(ranks, rank, sent_bytes)
         return self.clock.start(lane, name, busy, hops * self._rates.latency)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from fzero._torch import TorchDispatchMode, untraced
+from fzero.planner.results import recall
 from fzero.storage.device import HOST
 
 aten = torch.ops.aten
@@ -22,7 +23,8 @@ class Meter(TorchDispatchMode):
     """Counts a storage from its first read or write until it is freed. Any other only carries a shape.
 
     `peaks` has the most bytes on the "device", on the "host", and on "both" together. `watch` gets each
-    operation that does work, with its arguments and its result.
+    operation that does work, with its arguments and its result. `computed` is the bytes on the device that
+    are alive and that an operation has returned, which leaves out gathered weights.
     """
 
     def __init__(self, watch: Callable[..., None] | None = None) -> None:
@@ -31,28 +33,36 @@ class Meter(TorchDispatchMode):
         self.peaks: Counter[str] = Counter()
         self._live: Counter[str] = Counter()
         self._known: dict[int, Any] = {}
+        self._computed: Counter[str] = Counter()
 
-    def touch(self, *values: Any) -> None:
+    @property
+    def computed(self) -> int:
+        return self._computed["device"]
+
+    def touch(self, *values: Any, computed: bool = False) -> None:
         for value in values:
             if isinstance(value, list | tuple):
-                self.touch(*value)
+                self.touch(*value, computed=computed)
             elif isinstance(value, Tensor) and value.layout == torch.strided:
                 storage = value.untyped_storage()
                 if id(storage) not in self._known:
-                    self._count(storage, "device" if value.is_meta else "host", storage.nbytes())
+                    self._count(storage, "device" if value.is_meta else "host", storage.nbytes(), computed)
 
     def ignore(self, tensor: Tensor) -> None:
         self._count(tensor.untyped_storage(), "host", 0)
 
-    def _count(self, storage: Any, where: str, nbytes: int) -> None:
+    def _count(self, storage: Any, where: str, nbytes: int, computed: bool = False) -> None:
         key, known, live = id(storage), self._known, self._live
+        tallies = [live, self._computed] if computed else [live]
 
         def free(_: Any) -> None:
             del known[key]
-            live[where] -= nbytes
+            for tally in tallies:
+                tally[where] -= nbytes
 
         known[key] = weakref.ref(storage, free)
-        live[where] += nbytes
+        for tally in tallies:
+            tally[where] += nbytes
         self.peaks[where] = max(self.peaks[where], live[where])
         self.peaks["both"] = max(self.peaks["both"], live.total())
 
@@ -71,8 +81,9 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.is_view or func in _UNWRITTEN:
             return func(*args, **kwargs)
-        result = _run(func, args, kwargs)
-        self.touch(args, result)
+        result = recall(_run, func, args, kwargs)
+        self.touch(args)
+        self.touch(result, computed=True)
         if self._watch:
             self._watch(func, args, kwargs, result)
         return result
@@ -87,4 +98,7 @@ def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return False if args[0].dtype == torch.bool else 0.5 if args[0].is_floating_point() else 1
     if func is aten._to_copy.default and args[0].is_meta and kwargs.get("device") == HOST:
         return torch.zeros(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=HOST)
+    if func.__name__ == "_grouped_mm.default" and args[0].is_meta:  # its meta kernel takes nothing but bf16
+        operands = [torch.empty_like(x, dtype=torch.bfloat16) for x in args[:2]]
+        return func(*operands, *args[2:], **kwargs).to(args[0].dtype)
     return func(*args, **kwargs)

@@ -22,6 +22,7 @@ from fzero.planner.meter import META
 _MOST = 10**15
 _MOST_TOKENS = 10**10
 _SEQUENCE = 4096
+_OWN_LOSS = "give fz.plan the model's params with a loss_fn and a batch"
 LossFn = Callable[[Any, Any], Any]
 
 
@@ -33,14 +34,18 @@ class Workload(NamedTuple):
     microbatches: int = 1
     recompute: bool = False
 
-    def batch(self, positions: int = _SEQUENCE) -> Tensor:
-        """Token ids. By default a sequence is no longer than the model's `positions`."""
+    def length(self, positions: int = _SEQUENCE) -> int:
+        """Of a sequence. By default that is no longer than the model's `positions`."""
         tokens, length = check_count("plan", "tokens", self.tokens), self.sequence_length
         if tokens > _MOST_TOKENS:
             raise FzeroError(f"plan: tokens are those of one rank and step, so not {tokens:,}; give fewer")
         if length is None:  # a power of two, as some models count a few positions that hold no token
             length = min(_SEQUENCE, 2 ** (positions.bit_length() - 1), max(1, tokens // self.microbatches))
-        length = check_count("plan", "sequence_length", length)
+        return check_count("plan", "sequence_length", length)
+
+    def batch(self, positions: int = _SEQUENCE) -> Tensor:
+        """Token ids."""
+        length, tokens = self.length(positions), int(self.tokens)
         if tokens % (least := length * self.microbatches):
             raise FzeroError(
                 f"plan: {tokens:,} tokens do not make {self.microbatches} microbatch(es) of whole sequences "
@@ -106,23 +111,34 @@ def from_config(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _text_model(path: str | os.PathLike[str], work: Workload) -> Model:
+    module, length = text_module(path, work)
+    params, apply = from_module(module)
+    return Model(params, text_loss(module, apply), work._replace(sequence_length=length).batch())
+
+
+def text_module(path: str | os.PathLike[str], work: Workload) -> tuple[Any, int]:
+    """The model of a config, ready to run on meta tensors, and the length of its sequences."""
     module: Any = hugging_face.build(_config_file(path))
-    name, own_loss = type(module).__name__, "give fz.plan the model's params with a loss_fn and a batch"
+    name = type(module).__name__
     if module.main_input_name != "input_ids":
         raise FzeroError(
-            f"plan: {name} takes {module.main_input_name}, not tokens; plan without tokens, or {own_loss}"
+            f"plan: {name} takes {module.main_input_name}, not tokens; plan without tokens, or {_OWN_LOSS}"
         )
     positions = hugging_face.positions(module)
-    batch = work.batch(positions or _SEQUENCE)
-    if positions and batch.shape[1] > positions:
+    length = work.length(positions or _SEQUENCE)
+    if positions and length > positions:
         warnings.warn(
-            f"sequences of {batch.shape[1]:,} are longer than the {positions:,} positions of this {name}",
-            stacklevel=4,
+            f"sequences of {length:,} are longer than the {positions:,} positions of this {name}",
+            stacklevel=5,
         )
     hugging_face.fuse_attention(module)
     if work.recompute:
         hugging_face.recompute_layers(module)
-    (params, apply), inputs = from_module(module), hugging_face.token_inputs(module)
+    return module, length
+
+
+def text_loss(module: Any, apply: Callable[..., Any]) -> LossFn:
+    name, inputs = type(module).__name__, hugging_face.token_inputs(module)
 
     def loss_fn(params: Any, tokens: Tensor) -> Any:
         try:
@@ -134,10 +150,10 @@ def _text_model(path: str | os.PathLike[str], work: Workload) -> Model:
             reason = str(error).partition("\n")[0]
             raise FzeroError(
                 f"plan: {name} does not run on token ids on the meta device ({reason[:200]!r}); "
-                f"plan without tokens, or {own_loss}"
+                f"plan without tokens, or {_OWN_LOSS}"
             ) from error
 
-    return Model(params, loss_fn, batch)
+    return loss_fn
 
 
 def _config_file(path: str | os.PathLike[str]) -> Path:

@@ -29,6 +29,12 @@ class Rates:
         leaving = 0.0 if local == len(ranks) else sent_bytes / local
         return {"link": (sent_bytes - leaving) / self.link, "network": leaving / self.network}
 
+    def all_to_all_seconds(self, ranks: Sequence[int], rank: int, sent_bytes: int) -> dict[str, float]:
+        """The same if each rank gets an equal part. No neighbour relays any, so more leaves a node."""
+        remote = sum(other // self.node_size != rank // self.node_size for other in ranks)
+        leaving = sent_bytes * remote / (len(ranks) - 1)
+        return {"link": (sent_bytes - leaving) / self.link, "network": leaving / self.network}
+
 
 _H100 = Rates(
     matmul=650e12,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -23,7 +23,7 @@ from fzero.planner.costs import Costs
 from fzero.planner.forecast import Bytes, Collective, Forecast, Kernel
 from fzero.planner.meter import META, Meter
 from fzero.planner.models import Workload, layer_by_layer, read_model
-from fzero.planner.rates import read_rates
+from fzero.planner.rates import Rates, read_rates
 from fzero.planner.stand_ins import DryControl, DryKernels, Notes, dry_slabs
 from fzero.planner.timing import Timing
 from fzero.state.store import History, Store
@@ -31,10 +31,16 @@ from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState
 from fzero.storage.pool import Pool
 from fzero.transforms.recipe import Accumulate, Chain, Transform, recipe_of
+from fzero.transforms.sharding import Sharding
 from fzero_kernels.ops import stand_in
 
 # The first microbatch and the last are special, and all those between them are alike.
 _MICROBATCHES = 3
+
+
+class Rehearsal(NamedTuple):
+    forecast: Forecast
+    activation_bytes: int  # what a forward leaves on the device for its backward
 
 
 def plan(
@@ -63,7 +69,7 @@ def plan(
             order of gathers. By default each weight is used once, in the order of the tree.
         batch: one rank's, for one step.
         tokens: one rank's, for one step. The model of a count or a config runs on that many, in place of a
-            `loss_fn`. With a `loss_fn`, they only give the tokens a second.
+            `loss_fn`. With a `loss_fn`, they only give the tokens a second. A shared batch counts once.
         sequence_length: of those tokens; by default 4,096, or less if the model or a microbatch is shorter.
         recompute: whether that model runs each layer again in backward, rather than keep its activations.
         rates: how fast the hardware is, for a simulated `timing`: "a100", "h100" or "h200", or a dict such as
@@ -96,6 +102,11 @@ def plan(
     recipe, speeds = recipe_of(tx), None if rates is None else read_rates(rates)
     if isinstance(params, numbers.Real | str | os.PathLike):
         if tokens and loss_fn is None:
+            if recipe.get(Sharding).spec.split:
+                raise FzeroError(
+                    "plan: the model of a count or a config does not run on the blocks of a split; give the "
+                    "params with a loss_fn and a batch, or run `fzero plan --meshes`"
+                )
             work = Workload(tokens, sequence_length, recipe.get(Accumulate).k, recompute)
             params, loss_fn, batch = read_model(cast(Any, params), work)
         else:
@@ -106,12 +117,16 @@ def plan(
             "batch, or give tokens with a count or a config"
         )
     lowered = Plan(recipe, describe(params)[0], rank, world_size, kind)
+    return rehearse(lowered, loss_fn, batch, speeds, tokens).forecast
+
+
+def rehearse(lowered: Plan, loss_fn: Any, batch: Any, speeds: Rates | None, tokens: int | None) -> Rehearsal:
     costs = Costs(speeds, lowered.precision.autocast) if speeds else None
     notes = Notes(Meter(costs.operation if costs else None), costs)
     with _dry(notes):
-        _rehearse(lowered, DryControl(rank, world_size, kind, notes), notes, loss_fn, batch)
-    timing = _timing(costs.clock, tokens and tokens * world_size) if costs else None
-    return replace(_forecast(lowered, world_size, notes), timing=timing)
+        activation_bytes = _take_steps(lowered, DryControl(lowered, notes), notes, loss_fn, batch)
+    timing = _timing(costs.clock, tokens and tokens * lowered.data_grid.replicas) if costs else None
+    return Rehearsal(replace(_forecast(lowered, notes), timing=timing), activation_bytes)
 
 
 @contextmanager
@@ -130,8 +145,11 @@ def _dry(notes: Notes) -> Iterator[None]:
         stand_in.reset(token)
 
 
-def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch: Any) -> None:
-    """Leaves in `notes` the peak of two steps, and the rest of the second: the first cannot prefetch."""
+def _take_steps(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch: Any) -> int:
+    """Leaves in `notes` the peak of two steps, and the rest of the second: the first cannot prefetch.
+
+    Returns the bytes of a microbatch's activations.
+    """
     k, precision = plan.recipe.get(Accumulate).k, plan.precision
     parts = split(batch, k) if loss_fn and plan.trained else [batch] * k
     loss_fn = loss_fn or layer_by_layer(plan.tree, precision.dtype if precision.autocast else None)
@@ -141,10 +159,13 @@ def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch
     clock = notes.costs.clock if notes.costs else Clock()
     tallies: list[Counter[Any]] = [notes.events, clock.totals]
     marks: list[list[Counter[Any]]] = []  # the tallies at the start of each microbatch
+    activations = [0]
 
     def marking(params: Any, microbatch: Any) -> Any:
         marks.append([tally.copy() for tally in tallies])
-        return loss_fn(params, microbatch)
+        loss = loss_fn(params, microbatch)
+        activations.append(notes.meter.computed)
+        return loss
 
     store = Store(Topology(plan, control, META), History(), dry_slabs(plan, notes))
     store.gather_pool.keeps = store.grad_pool.keeps = Pool(torch.device(plan.device_type)).keeps
@@ -164,6 +185,7 @@ def _rehearse(plan: Plan, control: DryControl, notes: Notes, loss_fn: Any, batch
     if plan.trained and (skipped := len(parts) - _MICROBATCHES) > 0:
         for tally, before, after in zip(tallies, *marks[-2:], strict=True):
             tally.update({key: amount * skipped for key, amount in (after - before).items()})
+    return max(activations)
 
 
 def _timing(clock: Clock, tokens: int | None) -> Timing:
@@ -173,13 +195,17 @@ def _timing(clock: Clock, tokens: int | None) -> Timing:
     return Timing(seconds(COMPUTE), seconds(STALLS), tokens, tuple(clock.spans))
 
 
-def _forecast(plan: Plan, world_size: int, notes: Notes) -> Forecast:
+def state_of(plan: Plan) -> dict[str, Counter[str]]:
+    """The bytes of "params", "grads" and "optimizer", by tier."""
     state: dict[str, Counter[str]] = {"params": Counter(), "grads": Counter(), "optimizer": Counter()}
     for key, spec in plan.slabs.items():
-        state[{"weights": "params", "grad": "grads"}.get(key.kind, "optimizer")][plan.tier(spec)] += (
-            spec.nbytes
-        )
-    peaks, on_cpu = notes.meter.peaks, plan.device_type == "cpu"
+        part = {"weights": "params", "grad": "grads"}.get(key.kind, "optimizer")
+        state[part][plan.tier(spec)] += spec.nbytes
+    return state
+
+
+def _forecast(plan: Plan, notes: Notes) -> Forecast:
+    state, peaks, on_cpu = state_of(plan), notes.meter.peaks, plan.device_type == "cpu"
     buffers = Counter(device=peaks["both"]) if on_cpu else Counter(device=peaks["device"], host=peaks["host"])
     events = sorted(notes.events.items())
     kernels: Counter[tuple[str, str, str]] = Counter()
@@ -188,7 +214,7 @@ def _forecast(plan: Plan, world_size: int, notes: Notes) -> Forecast:
             kernels[kind, what[0], "device" if on_cpu else what[1]] += count
     return Forecast(
         sum(leaf.numel for leaf in plan.tree.leaves if leaf.kind != "buffer"),
-        world_size,
+        plan.world_size,
         plan.device_type,
         {name: Bytes(**part) for name, part in state.items()},
         Bytes(**sum(state.values(), buffers)),

@@ -15,6 +15,7 @@ from fzero.comm.calls import Call
 from fzero.comm.channel import Channel
 from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup, Extremes
+from fzero.comm.meetings import Request, Wish
 from fzero.layout.units import cut
 from fzero.lowering.plan import Plan, SlabKey
 from fzero.planner.clock import Transfer
@@ -44,10 +45,11 @@ class Notes:
 class DryControl(ControlGroup):
     """One rank, with whom all the others always agree. Its groups use the real transports, on no wire."""
 
-    def __init__(self, rank: int, size: int, device_type: str, notes: Notes) -> None:
+    def __init__(self, plan: Plan, notes: Notes) -> None:
         super().__init__(alone=True)
-        self.rank, self.size, self.alone = rank, size, size == 1
-        self._device_type, self._notes = device_type, notes
+        self.rank, self.size, self.alone = plan.rank, plan.world_size, plan.world_size == 1
+        self._device_type, self._mesh, self._notes = plan.device_type, plan.mesh, notes
+        self._last: Sequence[int] = ()  # what it gathered
 
     def group(
         self, rows: list[list[int]], device_type: str, purpose: str = "tensors", largest: int = 0
@@ -71,7 +73,23 @@ class DryControl(ControlGroup):
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
         self._notes.events["vote",] += 1
-        return [list(numbers)] * self.size
+        last, self._last = self._last, numbers
+        if isinstance(numbers, Request):
+            # Only the ranks that it meets ask too, as a meeting takes time for each that does.
+            table = [list(Request(Wish.DONE, numbers.microbatch))] * self.size
+            for rank in self._partners(numbers):
+                table[rank] = list(numbers)
+            return table
+        table = [list(numbers)] * self.size
+        if isinstance(last, Request) and last.wish == Wish.RAGGED:
+            # These are its sizes. Each rank sends back as many rows as it gets, so that round trips add up.
+            for rank, rows in zip(self._partners(last), numbers, strict=True):
+                table[rank] = [rows] * len(numbers)
+        return table
+
+    def _partners(self, request: Request) -> list[int]:
+        rows = self._mesh.rows(self._mesh.names[request.axis - 1] if request.axis else None)
+        return rows[(rows == self.rank).any(1)][0].tolist()
 
 
 class _DryChannel:
