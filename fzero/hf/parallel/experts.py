@@ -17,6 +17,7 @@ from fzero import _peft, _transformers
 from fzero._torch import WRAPPED, own_modules, untraced
 from fzero.collectives.functions import all_gather, all_to_all, axis_index, axis_size, psum
 from fzero.errors import FzeroError
+from fzero.hf.parallel.forwards import outermost_model, path_in
 from fzero.layout.spec import Split
 from fzero.nn.libraries import is_pretrained
 from fzero.nn.wrappers import named_tensors
@@ -28,10 +29,9 @@ def split_experts(model: nn.Module, axis: str, tensor: str | None) -> dict[str, 
     """Changes `model` in place. Ranks along `tensor`, if there is such an axis, hold the same tokens."""
     layers = dict(_planned_layers(model))
     if not layers:
-        inner = next(each for each in model.modules() if is_pretrained(each))
         raise FzeroError(
-            f"parallelize: this {type(inner).__name__} has no experts that its ep_plan dispatches tokens to; "
-            "leave experts= out"
+            f"parallelize: this {type(outermost_model(model)).__name__} has no experts that an ep_plan sends "
+            "tokens to; leave experts= out"
         )
     stacks = set()
     for outer, styles in layers.items():
@@ -92,7 +92,7 @@ def _stacks(model: nn.Module, experts: Any, styles: dict[str, str]) -> Iterator[
             yield weight
         elif style != _WHOLE:
             raise FzeroError(
-                f"parallelize cannot cut {name!r} of {_name(model, experts)!r}, of shape "
+                f"parallelize cannot cut {name!r} of {path_in(model, experts)!r}, of shape "
                 f"{tuple(weight.shape)}: the ep_plan does not have it as a stack of {experts.num_experts} "
                 "experts; if it is quantised, load the model without that"
             )
@@ -104,13 +104,9 @@ def _adapt(model: nn.Module, wrapper: nn.Module, axis: str) -> None:
         _peft.select_experts(wrapper, partial(_own_experts, axis))
     elif _peft.inner(wrapper) is not None:
         raise FzeroError(
-            f"parallelize cannot cut the experts {_name(model, wrapper)!r} inside peft's "
+            f"parallelize cannot cut the experts {path_in(model, wrapper)!r} inside peft's "
             f"{type(wrapper).__name__}; adapt them with LoRA's target_parameters, or leave them frozen"
         )
-
-
-def _name(model: nn.Module, module: nn.Module) -> str:
-    return next(name for name, each in model.named_modules() if each is module)
 
 
 def _globs(chosen: list[str], names: list[str]) -> list[str]:

@@ -218,3 +218,20 @@ def with_scales():
 def test_what_cannot_be_cut_is_refused_by_name(make, message):
     with pytest.raises(fz.FzeroError, match=message):
         hf.parallelize(fz.from_module(make())[1], experts="experts")
+
+
+def check_tensor_axis():
+    model, rows = build("qwen3_moe", output_router_logits=False).eval(), []
+    tokens = microbatches(0, fz.rank() // 2)[0]["input_ids"][:1]
+    with torch.no_grad():
+        expected = [model(tokens[:, :length]).logits for length in (11, 1)]  # one token leaves a rank none
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda _, args, y: rows.append(len(y)))
+    params, apply = fz.from_module(model)
+    apply, split = hf.parallelize(apply, experts="experts", tensor="tensor")
+    state = fz.init(chain({"experts": 2, "tensor": 2}, split), params, device="cpu")
+    assert_close(fz.evaluate(lambda p: [apply(p, tokens[:, :n]).logits for n in (11, 1)], state), expected)
+    return sum(rows)
+
+
+def test_beside_a_tensor_axis_each_token_meets_its_experts_once(ranks):
+    assert sum(ranks(4, check_tensor_axis)) == 2 * (11 + 1) * 2  # batches, tokens and choices
