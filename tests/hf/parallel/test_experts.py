@@ -45,6 +45,7 @@ def check_mixtures():
     check("qwen3_moe", {"data": 2, "experts": 2})
 
 
+@pytest.mark.slow
 def test_mixtures_train_as_in_one_process(ranks):
     ranks(4, check_mixtures)
 
@@ -53,6 +54,9 @@ def check_stages_and_implementations():
     for stage, kind in enumerate(["eager", "batched_mm", "grouped_mm", "auto"]):
         model = build("qwen3_moe", experts_implementation=kind)
         check(model, TWO, stage=stage, checkpointing=stage % 2 == 0)
+    model = build("deepseek_v3")
+    model.activation_checkpointing_enable({"use_reentrant": True})
+    check(model, TWO, checkpointing=False)
 
 
 def test_every_stage_and_implementation(ranks):
