@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,8 +13,10 @@ from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras import Eigenvalue, LayerDrop, Loader, Monitor, SparseAttention
 from fzero.interop.code import Call, Named, Pending, build, render
+from fzero.interop.parallel import with_split
 from fzero.interop.reading import show
 from fzero.interop.settings import Resolved, Settings
+from fzero.layout.spec import Splits
 from fzero.transforms.recipe import Transform
 
 
@@ -27,6 +29,7 @@ class Config:
         notes: Every key that has no effect, and every object that the caller must wire in.
         values: Each key that the run uses, with its `.value` and `.source`.
         code: Python that builds the same objects without a config.
+        axes: Keywords for `hf.parallelize`, which name axes of the chain's mesh.
         save_options: Keywords for `fz.save`.
         device: For `fz.init`; None is this rank's default.
         deterministic: For `torch.use_deterministic_algorithms`.
@@ -47,6 +50,11 @@ class Config:
     device: torch.device | None = None
     deterministic: bool = False
     _make_loader: Callable[..., Loader] | None = None
+    axes: Mapping[str, str] = field(default_factory=dict)
+
+    def with_split(self, split: Splits) -> "Config":
+        """The same config, whose chain cuts the leaves as the `split` from `hf.parallelize` says."""
+        return replace(self, tx=with_split(self.tx, split))
 
     def loader(self, dataset: Any, **options: Any) -> Loader:
         """This rank's batches of `dataset`, in the config's sizes. `options` go to `fz.extras.Loader`."""

@@ -9,6 +9,7 @@ from fzero.interop import batch, optimizer
 from fzero.interop.code import Call
 from fzero.interop.config import Config, Draft, deterministic, find_world, loader
 from fzero.interop.deepspeed_keys import DEEPSPEED
+from fzero.interop.parallel import axes_in, parallel
 from fzero.interop.precision import precision
 from fzero.interop.reading import Source, read
 from fzero.interop.settings import Settings
@@ -25,6 +26,8 @@ _LAYOUT_KEYS = {
     "bslongformer": f"num_sliding_window_blocks {_GLOBAL_RANGES}",
 }
 _WIRING = {
+    "axes": "until you call hf.parallelize(apply, **config.axes) and config.with_split(split), the model "
+    "stays whole: it trains the same, but the parallel sizes save neither time nor memory",
     "monitor": "the logging keys take effect once you wrap the step: step = config.monitor.watch(step)",
     "save_options": "the checkpoint keys take effect in fz.save(dir, state, **config.save_options)",
     "layer_drop": "progressive_layer_drop takes effect once the model calls config.layer_drop.gate",
@@ -69,16 +72,21 @@ def draft(source: Source, auto: Any, given: Any, world_size: int | None, train: 
     config, label = read(source, "from_deepspeed")
     s = Settings(DEEPSPEED, config, label, auto)
     world, origin = find_world(world_size, "from_deepspeed")
-    total, micro, steps = batch.solve(s, world, origin, train=train)
+    groups = parallel(s, world, origin)
+    if groups.same_batch:
+        origin = f"{world} ranks in groups of {world // groups.data_ranks} that share a batch; {origin}"
+    total, micro, steps = batch.solve(s, groups.data_ranks, origin, train=train)
     mixed, dtype = precision(s, train=train)
     transforms: list[Any] = [mixed]
-    sharded = sharding(s, dtype, world, train=train)
+    sharded = sharding(s, dtype, groups, train=train)
     if train:
         rules = optimizer.clipping(s), optimizer.optimizer(s, given)
         transforms += [Call(accumulate, steps) if steps != 1 else None, *rules, _capture(s, sharded)]
+    layout = sharded if groups.same_batch else None
     parts = {
         "tx": Call(chain, *filter(None, transforms), sharded),
-        "make_loader": total and loader(total, steps, drop_last=_drop_last(s)),
+        "make_loader": total and loader(total, steps, drop_last=_drop_last(s), layout=layout),
+        "axes": axes_in(s) or None,
         "save_options": _save_options(s),
         "layer_drop": _layer_drop(s),
         "eigenvalue": _eigenvalue(s),

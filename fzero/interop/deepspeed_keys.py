@@ -25,13 +25,10 @@ from fzero.interop.settings import is_off
 from fzero.interop.table import Key, block, feature, honoured, inert, refused, tuning
 
 _NO_QUANTISING = "quantised training changes the maths, and fzero does not do it; turn it off"
-_NO_TENSOR_PARALLEL = (
-    "tensor parallelism changes which ranks share a batch, and fzero is data-parallel only;"
-    " remove it, and use stage 3 for a model that is too large"
-)
 _ONE_BIT = "1-bit optimizers compress the updates, which changes the maths; use Adam or Lamb"
 _MUP = "it needs a rate for each width; remove the block, and pass an fz.partition in optimizer="
-_DATA_PARALLEL = "every rank counts in the batch size, with no pipeline, sequence or expert groups"
+_NO_PIPELINE = "there is no pipeline, and its ranks count in the batch size"
+_OWN_ROUTER = "the model's own router and experts run; set it in the model's config"
 TORCH_OPTIMIZERS = (
     "ASGD",
     "Adadelta",
@@ -67,8 +64,8 @@ def _any_enabled(value: Any) -> bool:
     return not is_off(value.get("enabled")) or any(map(_any_enabled, value.values()))
 
 
-def _several(size: int) -> bool:
-    return size > 1
+# False also overrides the model, so unlike a flag it does not mean off.
+_EITHER = Kind(FLAG.name, lambda raw: None if FLAG.convert(raw) is None else "set")
 
 
 _OPTIMIZER = block(
@@ -416,10 +413,12 @@ DEEPSPEED = block(
     inert("disable_python_gc", FLAG, "fzero leaves the garbage collector alone"),
     inert("activation_checkpointing", ANY,
           "the model decides what is recomputed; torch.utils.checkpoint works at every stage"),
-    inert("pipeline expert_parallel", ANY, _DATA_PARALLEL),
-    inert("sequence_parallel_size data_parallel_size", SIZE, _DATA_PARALLEL),
-    inert("seq_parallel_communication_data_type", DTYPE, _DATA_PARALLEL),
-    inert("use_data_before_expert_parallelism", FLAG, _DATA_PARALLEL),
+    inert("pipeline", ANY, _NO_PIPELINE),
+    honoured("sequence_parallel_size", SIZE, None, "the size of the mesh's axis `sequence`"),
+    honoured("data_parallel_size", SIZE, None, "must be the number of different batches",
+             when="with sequence_parallel_size"),
+    inert("seq_parallel_communication_data_type", DTYPE, "activations travel in their own dtype"),
+    inert("use_data_before_expert_parallelism", FLAG, "the mesh has a fixed order of axes"),
     inert("autotuning", ANY, "only DeepSpeed's launcher reads it; fz.plan compares layouts"),
     inert("compile", ANY, "it tunes DeepSpeed's compiler passes; use torch.compile in the loss"),
     inert("hybrid_engine", ANY, "fz.evaluate generates from a training state"),
@@ -446,14 +445,35 @@ DEEPSPEED = block(
               "fz.save writes to one folder, and says so if ranks do not share it"),
         inert("load_universal", FLAG, "fz.load reads a checkpoint of any layout, with no conversion"),
         inert("writer checkpoint_serialization", ANY, "fz.save has one format"),
-        block("parallel_write", inert("pipeline_stage", FLAG, _DATA_PARALLEL)),
+        block("parallel_write", inert("pipeline_stage", FLAG, _NO_PIPELINE)),
     ),
     _EXTRAS,
     block(
         "tensor_parallel",
         honoured("enabled", FLAG, True, "false turns the block off"),
-        refused("autotp_size tp_size", SIZE, _NO_TENSOR_PARALLEL, on=_several),
-        block("tp", refused("tp_size", SIZE, _NO_TENSOR_PARALLEL, on=_several)),
+        honoured("autotp_size", SIZE, None, "the size of the mesh's axis `tensor`"),
+        honoured("tp_size", SIZE, None, "the same"),
+        block("tp", honoured("tp_size", SIZE, None, "the same as `autotp_size`"),
+              inert("tp_grain_size", SIZE, "the blocks of a weight are equal")),
+        inert("preset_model partition_config injection_policy_tuple vocab_parallel_lm_head "
+              "vocab_parallel_embedding", ANY, "the model's own tp_plan says what is cut"),
+        inert("tp_overlap_comm keep_module_on_host vocab_parallel_ce_backend", ANY,
+              "it tunes DeepSpeed's own layers"),
         switch="enabled",
+    ),
+    feature(
+        "expert_parallel", "gives each rank some of the experts",
+        honoured("autoep_size", SIZE, None, "the size of the mesh's axis `experts`"),
+        inert("preset_model moe_layer_pattern expert_pattern router_pattern expert_w1 expert_w2 expert_w3 "
+              "num_experts_attr top_k_attr has_shared_experts shared_experts_pattern "
+              "shared_experts_gate_pattern", ANY, "experts are found through the interface of transformers"),
+        inert("expert_tensor_parallel_size validate_folding_routing async_split_plan use_grouped_mm "
+              "disable_triton_grouped_mm combine_impl row_weighting_impl gate_up_impl overlap_weight_grad "
+              "deferred_dw_flush_period deferred_dw_rows_per_expert comm_backend comm_num_sm comm_qp_margin "
+              "comm_max_tokens_per_rank skip_recompute_combine", ANY, "it tunes DeepSpeed's own layers"),
+        refused("route_norm", _EITHER, _OWN_ROUTER),
+        refused("route_scale", NUMBER, _OWN_ROUTER, on=lambda scale: scale != 1),
+        refused("top_k score_func score_apply num_expert_groups num_limited_groups routed_scaling_factor "
+                "expert_activation load_balance_coeff", ANY, _OWN_ROUTER),
     ),
 )  # fmt: skip

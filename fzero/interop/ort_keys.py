@@ -97,8 +97,8 @@ ORT = block(
               shorthand="stage"),
         inert("pipeline_parallel pipeline_parallel_size num_pipeline_micro_batches "
               "pipeline_cut_info_string", ANY, "the run is data-parallel, with no pipeline"),
-        refused("horizontal_parallel_size", STEPS, "tensor parallelism changes which ranks share a batch, and"
-                " fzero is data-parallel only; set it to 1", on=lambda size: size > 1),
+        refused("horizontal_parallel_size", STEPS, "tensor parallelism here rewrites ORT's graph;"
+                " set it to 1, and use fz.Split or hf.parallelize", on=lambda size: size > 1),
         refused("enable_adasum", FLAG,
                 "Adasum does not average the gradients, which changes the maths; turn it off"),
     ),

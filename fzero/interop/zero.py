@@ -3,6 +3,7 @@
 from typing import Any
 
 from fzero.interop.code import Call, Pending
+from fzero.interop.parallel import Parallel
 from fzero.interop.settings import Settings
 from fzero.layout.spec import Disk, Host, zero
 from fzero.transforms.sharding import shard_optimizer
@@ -10,16 +11,17 @@ from fzero.transforms.sharding import shard_optimizer
 _ZERO = "zero_optimization."
 
 
-def sharding(s: Settings, dtype: Any, world: int, *, train: bool) -> Call:
+def sharding(s: Settings, dtype: Any, parallel: Parallel, *, train: bool) -> Call:
     stage = s[_ZERO + "stage"]
     optimizer = _memory(s, "offload_optimizer", "cpu_offload", stage, dtype) if stage >= 1 and train else None
     params = _memory(s, "offload_param", "cpu_offload_param", stage, dtype) if stage == 3 else None
     options = {
+        "mesh": parallel.mesh,
         "bucket_size": s[_ZERO + "reduce_bucket_size"] or None,
         "overlap": None if s[_ZERO + "overlap_comm"] else False,
     }
     if train:
-        predivide = world if s["prescale_gradients"] else s["gradient_predivide_factor"]
+        predivide = parallel.world if s["prescale_gradients"] else s["gradient_predivide_factor"]
         options["comm_dtype"] = s["communication_data_type"]
         options["predivide"] = None if predivide == 1 else float(predivide)
         options["sparse_grads"] = s["sparse_gradients"] or None
@@ -30,9 +32,8 @@ def sharding(s: Settings, dtype: Any, world: int, *, train: bool) -> Call:
             options["prefetch_bytes"] = _bytes(s[_ZERO + "stage3_prefetch_bucket_size"], dtype)
         options["resident_bytes"] = _bytes(min((cap for cap in caps if cap is not None), default=None), dtype)
         options["replicate_below"] = None if largest is None else largest + 1
-    return Call(
-        shard_optimizer, Call(zero, stage, offload_optimizer=optimizer, offload_params=params), **options
-    )
+    spec = Call(zero, stage, offload_optimizer=optimizer, offload_params=params, split=parallel.split)
+    return Call(shard_optimizer, spec, **options)
 
 
 def _bytes(elements: int | None, dtype: Any) -> Any:

@@ -354,9 +354,8 @@ def test_an_argument_that_the_config_overrides_gets_a_note():
             "stage 3",
         ),
         ({"aio": {"queue_depth": 2}}, "aio.queue_depth has no effect", "offload to nvme"),
-        ({"pipeline": {"stages": 2}}, "pipeline has no effect on results", "expert groups"),
-        ({"sequence_parallel_size": 2}, "sequence_parallel_size has no effect", "expert groups"),
-        ({"expert_parallel": {"autoep_size": 2}}, "expert_parallel has no effect", "expert groups"),
+        ({"pipeline": {"stages": 2}}, "pipeline has no effect on results", "in the batch size"),
+        ({"data_parallel_size": 2}, "data_parallel_size has no effect", "with sequence_parallel_size"),
     ],
 )
 def test_a_key_that_does_nothing_says_so(config, start, end):
@@ -380,7 +379,7 @@ def test_a_key_that_does_nothing_says_so(config, start, end):
         ({"quantize_training": {"quantize_groups": 4}}, "quantize_training is refused: quantised"),
         ({"zero_optimization": {"zero_quantized_weights": True}}, "zero_quantized_weights is refused"),
         ({"compression_training": {"row_pruning": {"shared_parameters": {"enabled": True}}}}, "is refused"),
-        ({"tensor_parallel": {"autotp_size": 2}}, "autotp_size is refused: tensor parallelism"),
+        ({"tensor_parallel": {"autotp_size": 2}}, "not a multiple of tensor_parallel.autotp_size 2"),
         ({"gradient_allreduce_op": "sum"}, "gradient_allreduce_op is refused"),
         ({"fp16": {"enabled": True}, "bf16": {"enabled": True}}, "both true"),
         ({"fp16": {"enabled": True}, "amp": {"enabled": True}}, r"amp\.enabled cannot"),

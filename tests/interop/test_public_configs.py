@@ -18,7 +18,6 @@ REFUSED = {
     "deepspeed_onebitadam_bsz96_config": "OneBitAdam is refused: 1-bit",
     "deepspeed_bsz24_fp16_eigenvalue_quantize_config": "quantize_training is refused: quantised",
     "zero3pp": "zero_quantized_weights is refused: quantised",
-    "ds_z2_autotp_config": "autotp_size is refused: tensor parallelism",
 }
 ONE_RANK = ("Examples__ds_offload_nvme_aio", "Megatron-DeepSpeed__ds_config")  # Their batch sizes say so.
 
