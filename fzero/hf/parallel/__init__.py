@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 
 from fzero.errors import FzeroError
 from fzero.hf.parallel.experts import split_experts
+from fzero.hf.parallel.forwards import spare_patched_head
 from fzero.hf.parallel.in_step import compare_inputs, sample_alike
 from fzero.hf.parallel.layout_check import LayoutCheck
 from fzero.hf.parallel.sequence import split_sequence
@@ -49,6 +50,7 @@ def parallelize(
     model = _changeable(apply)
     shared = tuple(axis for axis in (tensor, sequence) if axis is not None)
     sample_alike(model, shared)
+    spare_patched_head(model)
     splits: list[Splits] = []
     # These two trace the model, so they come before those that put collectives in it.
     if sequence is not None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from fzero._torch import compiled_inner
 from fzero.errors import FzeroError
 
 
@@ -55,9 +56,17 @@ def decoder_layers(model: Any) -> list[nn.Module]:
     if not stacks:
         raise FzeroError(f"parallelize finds no list of layers in {type(model).__name__}")
     path = max(stacks, key=lambda path: (-path.count("."), len(list(stacks[path].modules()))))
-    return list(dict.fromkeys(stacks[path]))
+    # torch.compile's wrapper is made anew in each copy of the model, and would lose a change.
+    return list(dict.fromkeys(compiled_inner(layer) or layer for layer in stacks[path]))
 
 
 def models_around(model: nn.Module, layer: nn.Module) -> list[Any]:
     """The models of transformers that hold `layer`, from the outermost to its decoder."""
     return [x for x in model.modules() if isinstance(x, PreTrainedModel) and layer in x.modules()]
+
+
+def spare_patched_head(model: nn.Module) -> None:
+    """A forward that a library has replaced, as TRL's fused head does, may read the head's weight itself."""
+    outer = outermost_model(model)
+    if "forward" in vars(outer) and (head := outer.get_output_embeddings()) is not None:
+        outer.tp_plan.pop(path_in(outer, head), None)

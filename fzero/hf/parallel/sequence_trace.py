@@ -5,7 +5,6 @@ It looks at every operator between the first layer and the gather, so it needs n
 
 import inspect
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -24,7 +23,7 @@ from fzero.hf.parallel.ulysses import BY_HEAD, CUT, route_attention
 _BATCH = 2
 _NO_KEYWORDS = "does not get the keywords of the call, as the attention interface requires"
 # Primes p for which 2p - 1 is one too: the numbers of tokens in a part and in the whole.
-_PARTS = (1009, 499, 211, 97, 37, 31, 19, 7)
+_PARTS = (1009, 499, 211, 97, 37, 31, 19)
 
 
 @dataclass
@@ -41,26 +40,37 @@ class _Refusal(FzeroError):
 
 def trace(model: nn.Module, decoder: str, layers: list[str]) -> Findings:
     """`decoder` and `layers` are paths in `model`, which stays as it is."""
-    with suppress(_Refusal):
-        return _Trace(model, decoder, layers, Findings(gathers_early=False)).run(padded=True)
-    # A layer that mixes tokens trips over the whole padding mask first. Without one, it shows what it does.
-    _Trace(model, decoder, layers, Findings(gathers_early=True)).run(padded=False)
-    return _Trace(model, decoder, layers, Findings(gathers_early=True)).run(padded=True)
+    long, short, *_ = _primes_for(model.get_submodule(decoder))
+
+    def run(tokens: int, *, gathers_early: bool, padded: bool = True) -> _Trace:
+        return _Trace(model, decoder, layers, tokens, Findings(gathers_early)).run(padded=padded)
+
+    try:
+        first = run(long, gathers_early=False)
+    except _Refusal:
+        # A layer that mixes tokens trips over the whole padding mask. Without one, it shows what it does.
+        run(long, gathers_early=True, padded=False)
+        first = run(long, gathers_early=True)
+    first.check_same_numbers(run(short, gathers_early=first.findings.gathers_early))
+    return first.findings
 
 
 class _Trace(MetaRun):
     """It also stands in for the `Cut` of the call."""
 
-    def __init__(self, model: nn.Module, decoder: str, layers: list[str], findings: Findings) -> None:
+    def __init__(
+        self, model: nn.Module, decoder: str, layers: list[str], tokens: int, findings: Findings
+    ) -> None:
         super().__init__()
         scratch = scratch_copy(model)
         self._paths = {module: path for path, module in scratch.named_modules()}
         self._decoder: Any = scratch.get_submodule(decoder)
         self._layers = [scratch.get_submodule(path) for path in layers]
-        self._findings, self._unseen = findings, list(self._layers)
+        self.findings, self._unseen = findings, list(self._layers)
         self._running: list[nn.Module] = []
         self._watching = False
-        self._own = _prime_for(self._decoder)
+        self._numbers: list[tuple[nn.Module, list[Any]]] = []  # that went into arithmetic
+        self._own = tokens
         self._whole = 2 * self._own - 1
         if hasattr(self._decoder, "layerdrop"):
             vars(self._decoder)["layerdrop"] = 0.0
@@ -71,7 +81,7 @@ class _Trace(MetaRun):
         for layer in self._layers:
             surround(layer, partial(self._layer, layer, positional_names(layer)))
 
-    def run(self, *, padded: bool) -> Findings:
+    def run(self, *, padded: bool) -> "_Trace":
         tokens = torch.zeros(_BATCH, self._whole, dtype=torch.int64, device="meta")
         options: dict[str, Any] = {
             CUT: self,
@@ -93,13 +103,21 @@ class _Trace(MetaRun):
         if "logits" in outputs and self._watching:
             raise self._refusal("has its head in the same forward, where a loss would see a part")
         for name, value in outputs.items():
-            self._findings.outputs[name] = self._dim_of(name, value, self._own)
-        return self._findings
+            self.findings.outputs[name] = self._dim_of(name, value, self._own)
+        return self
+
+    def check_same_numbers(self, other: "_Trace") -> None:
+        """A factor that Python computes from the length of a part shows in no shape."""
+        for (module, numbers), (_, others) in zip(self._numbers, other._numbers, strict=False):
+            if numbers != others:
+                raise self._refusal("computes with the number of tokens, and would count only a part", module)
 
     def __torch_dispatch__(self, func: Operator, types: object, args: Any = (), kwargs: Any = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         if self._watching and (reason := objection(func, args, kwargs or {}, result, self._own)):
             raise self._refusal(reason)
+        if self._watching and torch.Tag.pointwise in func.tags:
+            self._numbers.append((self._running[-1], [x for x in args if isinstance(x, int | float)]))
         return result
 
     def _layer(
@@ -113,7 +131,7 @@ class _Trace(MetaRun):
         named = {name: self._argument(name, x) for name, x in by_name(names, args, kwargs).items()}
         self._watching = True
         output = own(*[named.pop(name) for name in names[: len(args)]], **named)
-        if self._findings.gathers_early and layer is self._layers[-1]:
+        if self.findings.gathers_early and layer is self._layers[-1]:
             self._watching = False
             hidden = tensors_in(output)[0]
             whole = hidden.new_empty([self._whole if size == self._own else size for size in hidden.shape])
@@ -121,7 +139,7 @@ class _Trace(MetaRun):
         return output
 
     def _argument(self, name: str, value: Any) -> Any:
-        known = self._findings.arguments
+        known = self.findings.arguments
         # Masks and biases have the tokens twice. They stay whole, for the attention function.
         if "mask" in name or any(x.shape.count(self._whole) > 1 for x in tensors_in(value)):
             known[name] = None
@@ -159,7 +177,7 @@ class _Trace(MetaRun):
             unknown = tensors_in(x) and name not in (*BY_HEAD, "attention_mask", "position_ids")
             if unknown or (of_part and name != "position_ids"):
                 raise self._refusal(f"gives the attention function its own {name}")
-        self._findings.heads[self._paths[module]] = query.shape[1]
+        self.findings.heads[self._paths[module]] = query.shape[1]
         return query.new_empty(_BATCH, self._own, query.shape[1], value.shape[-1])
 
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -181,9 +199,9 @@ class _Trace(MetaRun):
         )
 
 
-def _prime_for(decoder: Any) -> int:
-    """The longest part that the model's positions allow, and that is no factor of any of its sizes."""
+def _primes_for(decoder: Any) -> list[int]:
+    """Lengths of parts that are no factor of any of the model's sizes, and that its positions allow."""
     sizes = {size for x in decoder.parameters() for size in x.shape if size}
     free = [part for part in _PARTS if all(size % part and size % (2 * part - 1) for size in sizes)]
     longest = getattr(decoder.config, "max_position_embeddings", None) or 2 * _PARTS[0]
-    return next((part for part in free if 2 * part - 1 <= longest), free[-1])
+    return [part for part in free[:-2] if 2 * part - 1 <= longest] + free[-2:]

@@ -226,6 +226,58 @@ def test_heads_that_do_not_divide_and_a_second_sequence_are_refused(ranks):
     ranks(2, check_refusals)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", DENSE + MIXTURES)
+@pytest.mark.parametrize("run", [check, check_tiled])
+@pytest.mark.parametrize("axes", [("sequence",), ("tensor", "sequence"), ("sequence", "experts")])
+def test_each_model_on_each_mesh(ranks, name, run, axes):
+    if "experts" in axes and name in DENSE:
+        pytest.skip("it has no experts")
+    ranks(4, _quietly, run, name, dict.fromkeys(axes, 4 // len(axes)))
+
+
+def _quietly(run, *args):
+    run(*args)
+
+
+def check_pairs():
+    check_tiled(build("qwen3", num_key_value_heads=2), {"tensor": 2, "sequence": 2}, steps=1)
+    check_tiled("qwen3_moe", {"experts": 2, "sequence": 2}, steps=1)
+    with pytest.raises(fz.FzeroError, match=r"o_proj\.weight.* 6 heads"):
+        model = build("llama", num_attention_heads=6, num_key_value_heads=2, hidden_size=24)
+        started(model, {"tensor": 2, "sequence": 2})
+
+
+def test_with_tensor_and_expert_axes(ranks):
+    ranks(4, check_pairs)
+
+
+def check_compiled_and_sixteen_bits():
+    for wrap in (
+        lambda layer: layer.compile(backend="eager") or layer,
+        partial(torch.compile, backend="eager"),
+    ):
+        model = build("llama", num_hidden_layers=1)
+        model.model.layers[0] = wrap(model.model.layers[0])
+        check(model, TWO, steps=1, checkpointing=False, batches=lambda *at: microbatches(*at)[:1])
+    for dtype in (torch.bfloat16, torch.float16):
+        params, whole = fz.from_module(build("qwen3"))
+        apply, split = hf.parallelize(whole, sequence="sequence", tiled_loss=True)
+        results = []
+        for each, cut in ((apply, split), (whole, {})):
+            precision = fz.mixed_precision(dtype, loss_scale=64.0 if dtype == torch.float16 else None)
+            tx = chain(TWO, cut, 3, precision, fz.sgd(0.1))
+            step = fz.make_step(tx, lambda p, batch, each=each: token_loss(each.bind(p), batch))
+            _, metrics = step(fz.init(tx, params, device="cpu"), microbatches(0, 0)[0])
+            results.append((metrics.loss, metrics.grad_norm))
+        torch.testing.assert_close(*results, rtol=torch.finfo(dtype).eps, atol=0)
+
+
+@pytest.mark.slow
+def test_compiled_layers_and_mixed_precision(ranks):
+    ranks(2, check_compiled_and_sixteen_bits)
+
+
 class Inserted(nn.Module):
     def __init__(self, function):
         super().__init__()
@@ -253,6 +305,7 @@ class Inserted(nn.Module):
         (lambda x: torch.cat([x[:, :1], x[:, :-1]], 1), "mixes tokens .* slice"),
         (lambda x: x * torch.arange(x.shape[1], device=x.device)[:, None], "tokens' places .* arange"),
         (lambda x: x + x.new_ones(5000, 1)[: x.shape[1]], "tokens' places .* slice"),
+        (lambda x: x / x.shape[1] ** 0.5, "computes with the number of tokens"),
         (lambda x: x[x > 0], "fails in a trace"),
     ],
 )
