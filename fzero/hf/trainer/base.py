@@ -13,16 +13,20 @@ from transformers.trainer import TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from fzero.api.evaluate import evaluate
+from fzero.comm import job
 from fzero.errors import FzeroError
 from fzero.hf.loading import deferred_loading
+from fzero.hf.parallel.tiled import keeping_logits
 from fzero.hf.quantising import check_method, freeze_quantised
 from fzero.hf.trainer import checkpoints
 from fzero.hf.trainer.accelerator import adapt
 from fzero.hf.trainer.arguments import check_arguments, check_callbacks, compute_dtype
+from fzero.hf.trainer.groups import GroupedAccelerator, regroup
 from fzero.hf.trainer.layouts import Layout
 from fzero.hf.trainer.model import Settings, ShardedModel, is_hugging_face, make_whole
 from fzero.hf.trainer.optimizer import OptimizerRules
-from fzero.hf.trainer.step import Stepper, all_lent, replaced
+from fzero.hf.trainer.parallel import Parallelism
+from fzero.hf.trainer.step import Stepper, all_lent, draw_as, replaced
 from fzero.layout.deferred import Deferred
 from fzero.state.train_state import TrainState
 from fzero.update.commit import Metrics
@@ -33,6 +37,7 @@ class ShardedTrainer(Trainer):
     optimizer: Any
     lr_scheduler: Any
     _fzero_layout: Layout
+    _fzero_parallelism: Parallelism
     _fzero_adapting: ExitStack
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -63,6 +68,12 @@ class ShardedTrainer(Trainer):
         super().create_accelerator_and_postprocess()
         if self.is_fsdp_enabled or self.is_deepspeed_enabled:
             raise FzeroError("accelerate is set up for FSDP or DeepSpeed; launch hf.sharded with torchrun")
+        self._fzero_parallelism.check_arguments(self.args)
+        if self._fzero_parallelism.declared:
+            leaders = self._fzero_parallelism.leaders(self._fzero_layout.sharding(self.args))
+            regroup(self.accelerator, leaders)
+            objects = self.args.eval_use_gather_object
+            self.gather_function = partial(self.accelerator.gather_for_metrics, use_gather_object=objects)
         adapt(self.accelerator, self._fzero_take_frozen)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -78,7 +89,12 @@ class ShardedTrainer(Trainer):
         args = self.args
         device = torch.device("cpu") if args.device.type == "cpu" else args.device  # accelerate says cpu:0
         gathers = getattr(args, "ds3_gather_for_generation", False)
-        return ShardedModel(module, Settings(device, args.seed, compute_dtype(args), gathers))
+        # Reference and reward models stay uncut. Ranks that share a batch each run all of it through them.
+        parallelism = self._fzero_parallelism if module is self.model else Parallelism()
+        declared = self._fzero_parallelism.declared
+        return ShardedModel(
+            module, Settings(device, args.seed, compute_dtype(args), gathers, parallelism, declared)
+        )
 
     def _fzero_take_frozen(self, module: nn.Module) -> None:
         if module is not self.model and all(module is not each.module for each in self._fzero_frozen):
@@ -112,6 +128,29 @@ class ShardedTrainer(Trainer):
         if self._fzero_stepper or compute_dtype(self.args) is None:
             return nullcontext()
         return model.copied(self._fzero_layout.frozen(self.args, model.module))
+
+    # Ranks that share a batch
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return super().get_total_train_batch_size(args) // self._fzero_group_size()
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        return super().floating_point_ops(inputs) // self._fzero_group_size()
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        loader = super().get_resumed_dataloader(dataloader, num_batches)
+        return (
+            self.accelerator.regrouped(loader) if isinstance(self.accelerator, GroupedAccelerator) else loader
+        )
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The files may be of another mesh, and a group's collators must draw alike."""
+        super()._load_rng_state(checkpoint)
+        if isinstance(self.accelerator, GroupedAccelerator):
+            draw_as(self.accelerator.own_leader, self._fzero_model().state.device)
+
+    def _fzero_group_size(self) -> int:
+        return job.world_size() // self.accelerator.num_processes
 
     # Training
 
@@ -184,10 +223,11 @@ class ShardedTrainer(Trainer):
         for model in models:
             model.keep_up()
 
-        def predict(*inputs: Any, **options: Any) -> Any:
+        def predict(module: nn.Module, inputs: Any, prediction_loss_only: bool, **options: Any) -> Any:
             def run(*params: Any) -> Any:
-                with all_lent(models, params, training=False):
-                    return prediction_step(*inputs, **options)
+                logits = nullcontext() if prediction_loss_only else keeping_logits()
+                with all_lent(models, params, training=False), logits:
+                    return prediction_step(module, inputs, prediction_loss_only, **options)
 
             return evaluate(run, *(model.state for model in models))
 

@@ -12,17 +12,21 @@ from fzero.errors import FzeroError
 from fzero.hf.trainer.arguments import compute_dtype
 from fzero.hf.trainer.layouts import Training, frozen_chain, with_precision
 from fzero.hf.trainer.optimizer import OptimizerRules
+from fzero.hf.trainer.parallel import Parallelism
 from fzero.interop import Config, from_deepspeed
+from fzero.interop.deepspeed_keys import DEEPSPEED
+from fzero.interop.parallel import axes_in
 from fzero.interop.reading import Source, read
+from fzero.interop.settings import Settings
 from fzero.transforms.hyperparams import Hyperparam
 from fzero.transforms.optimizers import Optimizer
 from fzero.transforms.recipe import Transform, chain, recipe_of
 from fzero.transforms.sharding import Sharding
 
 _MICRO, _STEPS = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-# These notes are for a loop of one's own. Here the trainer fills in "auto", the monitor is wired in, and
-# every save has whole weights.
-_SETTLED = ('auto["', "the logging keys", "zero_optimization.stage3_gather_")
+# These notes are for a loop of one's own. Here the trainer fills in "auto", the monitor and the axes are
+# wired in, and every save has whole weights.
+_SETTLED = ('auto["', "the logging keys", "until you call hf.parallelize", "zero_optimization.stage3_gather_")
 
 
 class DeepSpeedLayout:
@@ -30,6 +34,14 @@ class DeepSpeedLayout:
         config, _ = read(source, "hf.sharded")
         given = {key: value for key, value in config.items() if value is not None}
         self._config = dict.fromkeys((_MICRO, _STEPS, "gradient_clipping"), "auto") | given
+
+    def parallelism(self, given: Parallelism) -> Parallelism:
+        if given.axes:
+            raise FzeroError(
+                f"hf.sharded: a DeepSpeed config has its own mesh, so leave {next(iter(given.axes))}= out; "
+                "set its tensor_parallel.autotp_size, expert_parallel.autoep_size or sequence_parallel_size"
+            )
+        return dataclasses.replace(given, axes=axes_in(Settings(DEEPSPEED, self._config, "hf.sharded")))
 
     def sharding(self, args: Any) -> Transform:
         return recipe_of(self._inference(args)).get(Sharding)

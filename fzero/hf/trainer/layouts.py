@@ -13,6 +13,7 @@ from fzero.errors import FzeroError
 from fzero.extras import Monitor
 from fzero.hf.trainer.arguments import compute_dtype
 from fzero.hf.trainer.optimizer import OptimizerRules
+from fzero.hf.trainer.parallel import Parallelism
 from fzero.layout.spec import ShardSpec
 from fzero.transforms.precision import DynamicScale, Precision, mixed_precision
 from fzero.transforms.recipe import Accumulate, Transform, accumulate, chain, recipe_of
@@ -30,6 +31,9 @@ class Training(NamedTuple):
 
 
 class Layout(Protocol):
+    def parallelism(self, given: Parallelism) -> Parallelism:
+        """What the keywords of `hf.sharded` and the layout ask for together."""
+
     def sharding(self, args: Any) -> Transform:
         """For a model that is not being trained yet. Its weights must not be rounded."""
 
@@ -44,6 +48,10 @@ class ChainLayout:
     """A `shard_optimizer`, perhaps in a chain with other settings."""
 
     settings: Transform
+
+    def parallelism(self, given: Parallelism) -> Parallelism:
+        given.check_layout(self.settings)
+        return given
 
     def sharding(self, args: Any) -> Transform:
         return recipe_of(self.settings).get(Sharding)

@@ -23,13 +23,17 @@ from fzero.api.init import init
 from fzero.api.rechain import rechain
 from fzero.api.unshard import whole_leaf
 from fzero.errors import FzeroError
+from fzero.hf.parallel.tiled import keeping_logits
 from fzero.hf.saving import save_pretrained
 from fzero.hf.tensors import note_rounding
 from fzero.hf.trainer.moved import forward_to
+from fzero.hf.trainer.parallel import Parallelism
 from fzero.hf.trainer.places import Place, places, replace_all, swapped
 from fzero.hf.trainer.weights import LiveWeight
+from fzero.interop.parallel import with_split
 from fzero.layout.deferred import computed
 from fzero.layout.formulas import dense_meta
+from fzero.layout.spec import Splits
 from fzero.nn.module import Apply, from_module
 from fzero.nn.quantised import is_quantised
 from fzero.state.train_state import TrainState, store_of
@@ -44,6 +48,8 @@ class Settings(NamedTuple):
     seed: int
     autocast: torch.dtype | None
     gather_to_generate: bool
+    parallelism: Parallelism
+    declared: Splits  # says which ranks share a batch, also if this model is not parallel
 
 
 class _Route:
@@ -70,6 +76,8 @@ class ShardedModel:
         self.is_lent = False  # a call of fzero's has put its own tensors in the module
         self._state: TrainState | None = None
         self._apply: Apply | None = None
+        self._split: Splits = {}  # by which the state cuts the leaves
+        self._parallel: dict[str, Any] = {}  # the methods of a parallel copy, while it is lent
         self._was_training = False  # the module's mode when `_apply` was made
         self._weights: dict[str, Tensor] = {}  # what the module holds between calls
         self._dtypes: dict[str, torch.dtype] = {}  # of the leaves, as the module had them
@@ -110,8 +118,9 @@ class ShardedModel:
         held = self._held()
         caches = [(place, computed(place.tensor.detach())) for place in self._caches()]
         params, apply = from_module(self.module, cast_inputs=False)
+        _, self._split = self.settings.parallelism.applied(apply)
         self._state = state = init(
-            tx, params, seed=self.settings.seed, device=self.settings.device, donate=donate
+            self.with_split(tx), params, seed=self.settings.seed, device=self.settings.device, donate=donate
         )
         for place, values in caches:
             place.table[place.name] = values.to(state.device)
@@ -138,16 +147,21 @@ class ShardedModel:
         vars(self.module).update(self._routes)
         self.follow_changes()
 
+    def with_split(self, tx: Transform) -> Transform:
+        for split in filter(None, (self.settings.declared, self._split)):
+            tx = with_split(tx, split)
+        return tx
+
     def rechain(self, tx: Transform) -> None:
         trained = set(self.trained())
-        self._state = rechain(tx, self.state, trainable=lambda path, shape: path in trained)
+        self._state = rechain(self.with_split(tx), self.state, trainable=lambda path, shape: path in trained)
 
     @contextmanager
     def copied(self, tx: Transform) -> Iterator[None]:
         """In this block the module runs on a copy of its state, made for `tx`."""
         own = self.state
         try:
-            self._state = rechain(tx, own)
+            self._state = rechain(self.with_split(tx), own)
             yield
         finally:
             self._state = own
@@ -165,7 +179,8 @@ class ShardedModel:
     def follow_changes(self) -> Apply:
         """Has later steps run the module with its present hooks and settings."""
         with self._without_routes():
-            _, self._apply = from_module(self.module, cast_inputs=False)
+            _, apply = from_module(self.module, cast_inputs=False)
+        self._apply, _ = self.settings.parallelism.applied(apply)
         self._was_training = self.module.training
         return self._apply
 
@@ -188,7 +203,7 @@ class ShardedModel:
         store = store_of(self.state)
         held = store.tensors[path, "param"]
         with store.disk_errors():
-            held.write(held.start, whole.reshape(-1)[held.start : held.stop])
+            held.write(held.start, held.pick(whole))
         store.stale = True
 
     @contextmanager
@@ -202,16 +217,20 @@ class ShardedModel:
         assert self._apply is not None
         with self._without_routes():
             bound = self._apply.bind(params, training=training)
+        outer, was_lent = self._parallel, self.is_lent
+        names = ("forward", "generate") if self.settings.parallelism else ()
+        methods = {name: getattr(bound, name, None) for name in names}
         vars(bound).update({n: x for n, x in vars(self.module).items() if n in self._routes})
         pairs = [(own, vars(own), vars(twin)) for own, twin in _pairs(self.module, bound)]
         weights = self._weights
         try:
             self.is_lent, self._weights = True, {path: params[path] for path in weights if path in params}
+            self._parallel = methods
             for layer, _, attributes in pairs:
                 object.__setattr__(layer, "__dict__", attributes)
             yield
         finally:
-            self.is_lent, self._weights = False, weights
+            self.is_lent, self._weights, self._parallel = was_lent, weights, outer
             for layer, attributes, _ in pairs:
                 object.__setattr__(layer, "__dict__", attributes)
 
@@ -223,10 +242,11 @@ class ShardedModel:
     def _forward(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_sharded and not self.is_lent:
             return self._evaluate(lambda: self._forward(own, *args, **kwargs), gather_once=False)
+        forward = self._parallel.get("forward", own)
         if self.settings.autocast is None:
-            return own(*args, **kwargs)
+            return forward(*args, **kwargs)
         with self._autocast():
-            outputs = own(*args, **kwargs)
+            outputs = forward(*args, **kwargs)
         return convert_to_fp32(outputs)  # as accelerate does, for losses that are computed from them
 
     def _generate(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -234,14 +254,20 @@ class ShardedModel:
         # end brings them together again before TRL gathers the results.
         def run() -> Any:
             with self._autocast():
-                return own(*args, **kwargs)
+                return self._parallel.get("generate", own)(*args, **kwargs)
 
         return self._evaluate(run, gather_once=self.settings.gather_to_generate)
 
     def _evaluate(self, run: Callable[[], Any], *, gather_once: bool) -> Any:
         """With no backward to follow, it is enough to swap the weights, and the module stays as it is now."""
 
+        if self.settings.parallelism and not self.is_lent:
+            self.keep_up()
+
         def with_weights(params: Mapping[str, Tensor]) -> Any:
+            if self.settings.parallelism:  # only a copy has the collectives
+                with self.lent(params, training=self.module.training), keeping_logits():
+                    return run()
             was_lent, self.is_lent = self.is_lent, True
             try:
                 with swapped(self.module, self._weights, params):

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from fzero.api.step import make_step
+from fzero.comm.calls import collective
+from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches
 from fzero.hf.trainer.layouts import Training
@@ -28,7 +30,22 @@ class _Generators(NamedTuple):
 
     python: Any
     numpy: Any
-    torch: list[Tensor]
+    tensors: list[Tensor]
+
+    @classmethod
+    def read(cls, device: torch.device) -> "_Generators":
+        return cls(random.getstate(), np.random.get_state(), generator_states(device))
+
+    def write(self, device: torch.device) -> None:
+        random.setstate(self.python)
+        np.random.set_state(self.numpy)
+        set_generator_states(device, self.tensors)
+
+
+@collective("resume")
+def draw_as(rank: int, device: torch.device) -> None:
+    """Gives this rank's global generators the states that they have on `rank`."""
+    ControlGroup().exchange(_Generators.read(device))[rank].write(device)
 
 
 @contextmanager
@@ -58,14 +75,15 @@ class Stepper:
 
     def __init__(self, accelerator: Any, models: Sequence[ShardedModel], training: Training) -> None:
         self._accelerator, self._models, self.training = accelerator, models, training
-        step = make_step(training.tx, self._loss)
+        self._device, self._shares_batches = models[0].state.device, bool(models[0].settings.declared)
+        step = make_step(models[0].with_split(training.tx), self._loss)
         self._step = step if training.monitor is None else training.monitor.watch(step)
         self._trained = models[0].trained()
         self.metrics: Metrics | None = None
         self._training_step: Callable[..., Tensor] | None = None
         self._waiting: list[_Microbatch] = []
         self._losses: list[Tensor] = []
-        self._generators = self._read_generators()
+        self._generators = _Generators.read(self._device)
 
     @property
     def step_was_skipped(self) -> bool:
@@ -95,38 +113,35 @@ class Stepper:
         for each in self._models:
             each.keep_up()
         model.state = model.state.replace(hyperparams=self.training.hyperparams(), donate=True)
-        self._generators, self._losses = self._read_generators(), []
-        batch = Microbatches(range(len(self._waiting)))
+        self._generators, self._losses = _Generators.read(self._device), []
+        # The step sees the inputs only to check that ranks which must share them do.
+        checked = [each.inputs if self._shares_batches else None for each in self._waiting]
+        batch = Microbatches(list(enumerate(checked)))
         model.state, self.metrics = self._step(model.state, batch, *(other.state for other in others))
-        self._write_generators()
+        self._generators.write(self._device)
         self._waiting = []
         return torch.stack(self._losses).sum()
 
-    def _loss(self, params: Mapping[str, Tensor], index: int, *others: Any) -> Tensor:
+    def _loss(self, params: Mapping[str, Tensor], numbered: tuple[int, Any], *others: Any) -> Tensor:
         assert self._training_step is not None
+        index, _ = numbered
         losses: list[Tensor] = []
         microbatch, count = self._waiting[index], len(self._waiting)
         self._accelerator.gradient_state._set_sync_gradients(index == count - 1)
         # A step seeds the generators anew. Trainer's own stream of numbers goes on instead, so that dropout
         # and sampling draw what they would without fzero, and its checkpoints restore them.
-        self._write_generators()
+        # Ranks that share a batch keep the step's seeds, which are the same whatever a callback has drawn.
+        if not self._shares_batches:
+            self._generators.write(self._device)
         with (
             all_lent(self._models, [params, *others], training=True),
             replaced(self._accelerator, "backward", lambda loss, **options: losses.append(loss)),
         ):
             logged = self._training_step(self._models[0].module, *microbatch)
-        self._generators = self._read_generators()
+        if not self._shares_batches:
+            self._generators = _Generators.read(self._device)
         if not losses:
             raise FzeroError("under hf.sharded, training_step must call self.accelerator.backward(loss)")
         self._losses.append(logged.detach().float().reshape(()))
         # Trainer has scaled the losses so that they add up, and fzero takes their mean.
         return torch.stack([loss.reshape(()) for loss in losses]).sum() * count
-
-    def _read_generators(self) -> _Generators:
-        device = self._models[0].state.device
-        return _Generators(random.getstate(), np.random.get_state(), generator_states(device))
-
-    def _write_generators(self) -> None:
-        random.setstate(self._generators.python)
-        np.random.set_state(self._generators.numpy)
-        set_generator_states(self._models[0].state.device, self._generators.torch)

@@ -19,6 +19,7 @@ from fzero.hf.trainer.arguments import check_arguments
 from fzero.hf.trainer.base import ShardedTrainer
 from fzero.hf.trainer.layouts import layout_of
 from fzero.hf.trainer.model import make_whole
+from fzero.hf.trainer.parallel import Parallelism
 from fzero.hf.trainer.places import replace_all
 from fzero.layout.deferred import Deferred, computed
 from fzero.nn.adapting import Adapting
@@ -26,7 +27,7 @@ from fzero.nn.adapting import Adapting
 _ADDED = ("train_state", "unshard_model")  # the public names that Trainer does not have
 
 
-def subclass(trainer_class: Any, layout: Any) -> Any:
+def subclass(trainer_class: Any, layout: Any, axes: dict[str, str], tiled_loss: bool) -> Any:
     if not (isinstance(trainer_class, type) and issubclass(trainer_class, Trainer)):
         raise FzeroError(
             f"hf.sharded takes transformers.Trainer or a subclass of it, not {trainer_class!r}; call the "
@@ -39,6 +40,9 @@ def subclass(trainer_class: Any, layout: Any) -> Any:
             f"the Trainer of transformers {transformers.__version__} lacks {', '.join(missing)}, which "
             "hf.sharded overrides; install a version that docs/trainers.md lists"
         )
+    layout = layout_of(layout)
+    parallelism = layout.parallelism(Parallelism(axes, tiled_loss))
+    parallelism.check_trainer(trainer_class)
     bases = (ShardedTrainer,) if trainer_class is Trainer else (trainer_class, ShardedTrainer)
 
     @functools.wraps(trainer_class.__init__)
@@ -59,7 +63,8 @@ def subclass(trainer_class: Any, layout: Any) -> Any:
     members: dict[str, Any] = {
         "__init__": construct,
         "__doc__": trainer_class.__doc__,
-        "_fzero_layout": layout_of(layout),
+        "_fzero_layout": layout,
+        "_fzero_parallelism": parallelism,
     }
     if hasattr(trainer_class, "_precompute_ref_logps"):
         members["_precompute_ref_logps"] = precompute
