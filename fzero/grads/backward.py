@@ -1,5 +1,6 @@
 """Forward and backward over the microbatches of one step."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -152,7 +153,7 @@ class Backward:
     def _handles(self, squares: list[Tensor], rounds: Rounds) -> list[GradHandle]:
         """Sums the loss, the count, `aux` and the squares over the ranks, in one all-reduce."""
         own = self._sums.vector
-        had_data = (own[LossSums.COUNT] > 0) & (not self._sums.repeats)
+        had_data = own[LossSums.COUNT] > (math.inf if self._sums.repeats else 0)
         parts = [own, *squares]
         self._lead.topology.world.all_reduce(joined := torch.cat(parts))()
         sums, *squares = joined.split([len(part) for part in parts])
