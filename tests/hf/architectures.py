@@ -62,7 +62,7 @@ def architectures():
     return found
 
 
-def shrunk(config):
+def shrunk(config, **given):
     changes, ids = {}, itertools.count(VOCABULARY - 1, -1)
     for name, value in vars(config).items():
         if isinstance(value, transformers.PreTrainedConfig):
@@ -84,13 +84,13 @@ def shrunk(config):
         changes["rope_parameters"] = config.rope_parameters | {"mrope_section": halves}
     if "qk_rope_head_dim" in changes:
         changes.pop("head_dim", None)
-    return type(config)(**changes)
+    return type(config)(**changes | given)
 
 
-def tiny(model_class):
-    config = shrunk(model_class.config_class())
+def tiny(model_class, most=MOST_ELEMENTS, **given):
+    config = shrunk(model_class.config_class(), **given)
     with torch.device("meta"):
-        if (count := model_class(config).num_parameters()) > MOST_ELEMENTS:
+        if (count := model_class(config).num_parameters()) > most:
             raise ValueError(f"it still has {count} parameters")
     torch.manual_seed(0)
     model = model_class(config).eval()

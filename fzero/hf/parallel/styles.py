@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fzero._torch import own_parameters
-from fzero.collectives.functions import all_gather, axis_index, axis_size, psum
+from fzero.collectives.functions import all_to_all, axis_index, axis_size, psum
 
 
 class Style(NamedTuple):
@@ -78,8 +78,8 @@ def _sum(axis: str, layer: nn.Module, args: object, output: Tensor) -> Tensor:
 
 
 def _gather(axis: str, layer: nn.Module, args: object, output: Tensor) -> Tensor:
-    # Along a new first dimension, blocks travel as they lie in memory.
-    return all_gather(output[None], axis).movedim(0, -2).flatten(-2)
+    # An all-gather, but in backward a rank gets only the gradients of its own block: half the bytes of a sum.
+    return all_to_all(output.expand(axis_size(axis), *output.shape), axis).movedim(0, -2).flatten(-2)
 
 
 def _hide_bias(axis: str, linear: nn.Module, args: object) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from fzero import _peft
 from fzero._torch import WRAPPED, own_modules, own_parameters
 from fzero.errors import FzeroError
-from fzero.hf.parallel.styles import STYLES, Style
+from fzero.hf.parallel.styles import COLUMNS, ROWS, STYLES, Style
 from fzero.nn.libraries import is_pretrained, outermost
 
 _OUTPUTS = ("o_proj", "out_proj", "dense", "proj")  # the names of an attention layer's last projection
@@ -46,7 +46,17 @@ def planned(module: nn.Module) -> list[Entry]:
                 )
             if name is not None and (style := STYLES[name]):
                 entries.setdefault(target, Entry(path, key.rpartition(".")[2], target, style, parents))
-    return list(entries.values())
+    # A plan for attention may also name the last projection of another kind of layer, whose input is whole.
+    fed = {parent for entry in entries.values() if entry.style == COLUMNS for parent in entry.parents}
+    return [
+        x._replace(style=ROWS._replace(closed=True)) if x.style == ROWS and _owner(x) not in fed else x
+        for x in entries.values()
+    ]
+
+
+def _owner(entry: Entry) -> nn.Module:
+    """The innermost module around it that is more than a wrapper."""
+    return next((x for x in reversed(entry.parents) if len(own_modules(x)) > 1), entry.parents[0])
 
 
 def _walk(

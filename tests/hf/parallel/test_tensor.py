@@ -65,6 +65,7 @@ def check_layers():
     assert shapes[EMBEDDING] == shapes["lm_head.weight"] == (24, 32)
     assert local_shapes(check("qwen3", PAIR, stage=0, checkpointing=False)[0])[EMBEDDING] == (24, 32)
     check("deepseek_v3", PAIR, stage=2)
+    check(with_plan(gate_proj="replicate", up_proj="replicate"), PAIR, steps=1)  # down_proj gets all features
     # Its fused layers gather their outputs and split their inputs.
     check(build("llama", "Phi3ForCausalLM", pad_token_id=0), PAIR, stage=1)
 
