@@ -1,13 +1,13 @@
 """What each kernel computes for one element. Torch runs these functions; the CPU compiler traces them."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fzero_kernels.encodings import STEPS, Elements
+
 Scalar = float | Tensor
-# Its multiples, modulo 1, spread more evenly than random numbers: rounding errors cancel within a few steps.
-GOLDEN = 0.6180339887498949
 
 
 class Hyper(NamedTuple):
@@ -39,7 +39,7 @@ class Coefficients(NamedTuple):
     shrink: Any  # 1 - lr * weight_decay
     history: Any  # zero when SGD has no past to average with
     inner_eps: Any  # eps / root2 ** 2
-    dither: Any  # a whole number below 2 ** 16 that changes with each step
+    step: Any  # modulo `STEPS`, for random bits
 
 
 def coefficients(hyper: Any, unbias: bool) -> Coefficients:
@@ -47,43 +47,8 @@ def coefficients(hyper: Any, unbias: bool) -> Coefficients:
     _, scale, step, lr, beta1, beta2, eps, decay = hyper
     unbias1, unbias2 = (1 / (1 - beta1**step), 1 / (1 - beta2**step)) if unbias else (1.0, 1.0)
     root2, shrink, history, inner_eps = unbias2**0.5, 1 - lr * decay, (step - 1) * beta1, eps / unbias2
-    derived = (
-        1 - beta1,
-        1 - beta2,
-        unbias1,
-        root2,
-        shrink,
-        history,
-        inner_eps,
-        step * GOLDEN % 1 * 65536 // 1,
-    )
+    derived = (1 - beta1, 1 - beta2, unbias1, root2, shrink, history, inner_eps, step % STEPS)
     return Coefficients(scale, lr, beta1, beta2, eps, decay, *derived)
-
-
-class Elements(Protocol):
-    """The same positions in each list of a call. Values support +, -, * and /."""
-
-    def has(self, name: str) -> bool: ...
-    def load(self, name: str) -> Any: ...
-    def store(self, name: str, value: Any) -> Any:
-        """Writes the value, and returns it as it was rounded."""
-
-    def dither(self, name: str, value: Any, offset: Any) -> Any:
-        """Rounds to the list's precision, away from zero with a probability that keeps the mean.
-
-        Rounded to nearest, a 16-bit moment never moves by less than half of its last bit, and stops decaying.
-        """
-
-    def ratio(self) -> Any:
-        """This tensor's trust ratio."""
-
-    def sum_squares(self, *values: Any) -> None:
-        """Adds the square of each value to a float64 sum of its own for this tensor."""
-
-    def sqrt(self, value: Any) -> Any: ...
-    def sign(self, value: Any) -> Any: ...
-    def maximum(self, a: Any, b: Any) -> Any: ...
-    def if_zero(self, test: Any, then: Any, otherwise: Any) -> Any: ...
 
 
 class Kernel(NamedTuple):
@@ -104,12 +69,16 @@ def scale_into(x: Elements, k: Coefficients, add: bool) -> None:
     x.store("dst", x.load("dst") + term if add else term)
 
 
+def recode(x: Elements, k: Coefficients, stochastic: bool) -> None:
+    (x.keep if stochastic else x.store)("params", x.load("grads"))
+
+
 def sgd(x: Elements, k: Coefficients, nesterov: bool) -> None:
     p = x.load("params")
     g = x.load("grads") * k.scale + p * k.weight_decay
     if x.has("momenta"):
         momentum = x.if_zero(k.history, g, x.load("momenta") * k.beta1 + g * k.rest2)
-        x.store("momenta", momentum)
+        x.keep("momenta", momentum)
         g = g + momentum * k.beta1 if nesterov else momentum
     _store_params(x, p - g * k.lr)
 
@@ -121,18 +90,18 @@ def adam(x: Elements, k: Coefficients, decoupled: bool) -> None:
     else:
         g = g + p * k.weight_decay
     mu, nu = _moments(x, k, g)
-    x.store("mus", mu)
-    x.store("nus", x.dither("nus", nu, k.dither))
+    x.keep("mus", mu)
+    x.keep("nus", nu)
     if x.has("max_nus"):
         nu = x.maximum(x.load("max_nus"), nu)
-        x.store("max_nus", nu)
+        x.keep("max_nus", nu)
     _store_params(x, p - _direction(x, k, mu, nu, False) * k.lr)
 
 
 def lion(x: Elements, k: Coefficients, _: bool) -> None:
     mu, g = x.load("mus"), x.load("grads") * k.scale
     direction = x.sign(mu * k.beta1 + g * k.rest1)
-    x.store("mus", x.dither("mus", mu * k.beta2 + g * k.rest2, k.dither))
+    x.keep("mus", mu * k.beta2 + g * k.rest2)
     _store_params(x, x.load("params") * k.shrink - direction * k.lr)
 
 
@@ -145,7 +114,7 @@ def lamb_moments(x: Elements, k: Coefficients, eps_inside_sqrt: bool) -> None:
     p = x.load("params")
     mu, nu = _moments(x, k, x.load("grads") * k.scale)
     # The rounded moments, because those are what `lamb_apply` will read.
-    mu, nu = x.store("mus", mu), x.store("nus", x.dither("nus", nu, k.dither))
+    mu, nu = x.keep("mus", mu), x.keep("nus", nu)
     x.sum_squares(p, _direction(x, k, mu, nu, eps_inside_sqrt) + p * k.weight_decay)
 
 
@@ -166,6 +135,6 @@ def _direction(x: Elements, k: Coefficients, mu: Any, nu: Any, eps_inside_sqrt: 
 
 
 def _store_params(x: Elements, p: Any) -> None:
-    p = x.store("params", p)
+    p = x.keep("params", p)
     if x.has("copies"):
         x.store("copies", p)

@@ -8,7 +8,7 @@ import struct
 import tempfile
 import warnings
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fzero_kernels.encodings import extras_of, in_blocks
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
-from fzero_kernels.lists import Chunks, TensorList, address, cut, widest_dtype
+from fzero_kernels.lists import Chunks, TensorList, address, chunk_places, chunks_of, place_rows, widest_dtype
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if HAS_TRITON:
@@ -27,9 +28,11 @@ if HAS_TRITON:
     from fzero_kernels import gpu_kernels
 
     _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+    _TYPES |= {torch.int8: tl.int8, torch.uint8: tl.uint8, torch.int16: tl.int16}
 
 CHUNK = 1 << 13
 _SLOTS = {"params": 0, "grads": 1, "mus": 2, "momenta": 2, "averages": 2, "nus": 3, "max_nus": 4, "copies": 5}
+_SLOTS |= {extras_of(name): 6 + slot for name, slot in _SLOTS.items()}
 
 
 def accepts(device: torch.device) -> bool:
@@ -76,9 +79,12 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
     device, derived, partial, totals = first.device, None, None, None
     with _current(device):
         chunks = _chunks(first)
-        tables, types = [chunks.addresses] * 6, [gpu_kernels.ABSENT.value] * 6
+        tables, types = [chunks.addresses] * 12, [gpu_kernels.ABSENT.value] * 12
         for name, each in lists.items():
             tables[_SLOTS[name]], types[_SLOTS[name]] = _chunks(each).addresses, _TYPES[each.dtype]
+        places, width = None, 0
+        if "params" in lists and in_blocks({name: each.dtype for name, each in lists.items()}):
+            places, width = _places(first), place_rows(first).shape[1]
         if "params" in lists:
             derived = torch.empty(len(Coefficients._fields) + 1, dtype=torch.float32, device=device)
             _launch(gpu_kernels.derive, (1,), derived, *map(_argument, hyper), kernel.unbias, num_warps=1)
@@ -88,9 +94,15 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
         _launch(
             gpu_kernels.sweep,
             (len(chunks.counts),),
-            *(tuple(tables), chunks.counts, chunks.owners, derived),
+            *(tuple(tables), chunks.counts, chunks.owners, places, derived),
             *(None if ratios is None else ratios.detach().float().contiguous(), partial),
-            *(getattr(gpu_kernels, kernel.formula.__name__), kernel.variant, kernel.sums, tuple(types)),
+            *(
+                getattr(gpu_kernels, kernel.formula.__name__),
+                kernel.variant,
+                kernel.sums,
+                tuple(types),
+                width,
+            ),
         )
         if kernel.sums:
             _launch(
@@ -149,9 +161,9 @@ def with_usable_cache(kernel: Any, attempt: Callable[[], Any]) -> Any:
 
 @dataclass(frozen=True)
 class _Upload:
-    """A list's chunks on its device."""
+    """Columns of numbers about a list's chunks, on its device."""
 
-    chunks: Chunks
+    columns: tuple[Tensor, ...]
     host: Tensor  # a graph that captured the copy reads this at every replay
     stream: torch.Stream | None = None
     done: torch.Event | None = None
@@ -165,35 +177,47 @@ _IN_GRAPHS: dict[int, _Upload] = {}
 
 
 def _chunks(tensors: TensorList) -> Chunks:
+    return Chunks(*_on_device(tensors, "gpu", lambda: tensors.addresses, lambda: chunks_of(tensors, CHUNK)))
+
+
+def _places(tensors: TensorList) -> Tensor:
+    return _on_device(
+        tensors, "gpu places", place_rows(tensors).tobytes, lambda: [chunk_places(tensors, CHUNK).ravel()]
+    )[0]
+
+
+def _on_device(
+    tensors: TensorList, name: str, identify: Callable[[], Hashable], columns: Callable[[], Sequence[Any]]
+) -> tuple[Tensor, ...]:
+    """The list's table `name`, which follows from its sizes, its dtype and what `identify` gives."""
     capturing = tensors.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    upload = tensors.tables.get("gpu")
+    upload = tensors.tables.get(name)
     if upload is None:
-        key = (tensors.addresses, tensors.sizes, tensors.dtype, tensors.device)
+        key = (identify(), tensors.sizes, tensors.dtype, tensors.device)
         known = _RECENT.pop(key, None)
-        upload = known or _upload(tensors, capturing)
+        upload = known or _upload(columns(), tensors.device, capturing)
         # A copy made during capture has not run yet, so nothing outside the graph may rely on it.
         if known or not capturing:
-            tensors.tables["gpu"] = _RECENT[key] = upload
+            tensors.tables[name] = _RECENT[key] = upload
             if len(_RECENT) > _RECENT_LIMIT:
                 _RECENT.popitem(last=False)
     if capturing:
         _IN_GRAPHS[id(upload)] = upload
     elif upload.done is not None and (stream := torch.accelerator.current_stream()) != upload.stream:
         stream.wait_event(upload.done)
-        upload.chunks.addresses.record_stream(stream)
-    return upload.chunks
+        upload.columns[0].record_stream(stream)
+    return upload.columns
 
 
-def _upload(tensors: TensorList, capturing: bool) -> _Upload:
-    columns = cut(tensors.addresses, tensors.sizes, tensors.dtype.itemsize, CHUNK)
+def _upload(columns: Sequence[Any], device: torch.device, capturing: bool) -> _Upload:
     # Every column starts on 16 bytes, or Triton would compile a kernel for each mix of alignments.
     padded = [np.pad(column, (0, len(column) % 2)) for column in columns]
     host = torch.from_numpy(np.concatenate(padded))
-    on_gpu = tensors.device.type != "cpu"
+    on_gpu = device.type != "cpu"
     host = host.pin_memory() if on_gpu else host
-    parts = host.to(tensors.device, non_blocking=True).split([len(column) for column in padded])
-    chunks = Chunks(*(part[: len(column)] for part, column in zip(parts, columns, strict=True)))
+    parts = host.to(device, non_blocking=True).split([len(column) for column in padded])
+    uploaded = tuple(part[: len(column)] for part, column in zip(parts, columns, strict=True))
     if capturing or not on_gpu:
-        return _Upload(chunks, host)
+        return _Upload(uploaded, host)
     stream = torch.accelerator.current_stream()
-    return _Upload(chunks, host, stream, stream.record_event())
+    return _Upload(uploaded, host, stream, stream.record_event())

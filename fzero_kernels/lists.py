@@ -1,22 +1,30 @@
 """Lists of tensors, checked once and cut into the chunks that kernels work on."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cache
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fzero_kernels.encodings import BLOCK
+
 _FUSED_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
-DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}  # of float32's mantissa
+# By the dtype of an encoded tensor's values: that of its extras, and how many elements share one.
+FORMATS = {
+    torch.bfloat16: (torch.int8, 1),
+    torch.int8: (torch.int16, BLOCK),
+    torch.uint8: (torch.int16, BLOCK),
+}
 _PLAIN_TYPES = frozenset({Tensor, torch.nn.Parameter})
 _OPTIONAL = frozenset({"momenta", "max_nus", "copies"})
 
 
-def fusable(tensor: Tensor) -> bool:
+def fusable(tensor: Tensor, dtypes: Container[torch.dtype] = _FUSED_DTYPES) -> bool:
     """Whether a kernel may use the tensor's address; subclasses, such as fake tensors, may have none."""
-    plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in _FUSED_DTYPES
+    plain = type(tensor) in _PLAIN_TYPES and tensor.dtype in dtypes
     return plain and (tensor.is_cpu or tensor.device.type == _accelerator())
 
 
@@ -55,10 +63,97 @@ def address(tensor: Tensor) -> int:
     return start
 
 
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    """A flat tensor of floats that is kept in two tensors. It may stand in the list of any update.
+
+    With bfloat16 `values`, `extras` has an int8 for each, and the two make the first 24 bits of a float32.
+    With int8 `values`, or uint8 if none is negative, `extras` has an int16 scale for each block of 32.
+    Zeros in both stand for zeros. A slice must start between two blocks.
+
+    >>> from fzero_kernels import Encoded, recode_
+    >>> small = Encoded(torch.zeros(2, dtype=torch.int8), torch.zeros(1, dtype=torch.int16))
+    >>> recode_([small], [torch.tensor([-3.0, 1.11])])
+    >>> recode_([back := torch.zeros(2)], [small])
+    >>> back
+    tensor([-3.0000,  1.1250])
+    """
+
+    values: Tensor
+    extras: Tensor
+
+    def __post_init__(self) -> None:
+        values, extras = self.values, self.extras
+        if not isinstance(values, Tensor) or values.dtype not in FORMATS or values.ndim != 1:
+            raise ValueError(f"values is {_form(values)}; pass a flat tensor of bfloat16, int8 or uint8")
+        dtype, block = FORMATS[values.dtype]
+        wanted = (dtype, (-(-len(values) // block),), values.device)
+        if not isinstance(extras, Tensor) or (extras.dtype, extras.shape, extras.device) != wanted:
+            raise ValueError(
+                f"extras is {_form(extras)}, but values is {_form(values)}; "
+                f"pass {dtype} of shape {wanted[1]} there"
+            )
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, part: slice) -> "Encoded":
+        (start, stop, stride), block = part.indices(len(self)), FORMATS[self.values.dtype][1]
+        if start % block or stride != 1:
+            raise ValueError(
+                f"{part} would cut blocks; start at a multiple of {block}, and take every element"
+            )
+        return Encoded(self.values[part], self.extras[start // block : -(-stop // block)])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the values, which names the format."""
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+
+def _form(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)} on {value.device}"
+    return f"a {type(value).__name__}"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a tensor lies in a larger one. Parts that say so are rounded with the random bits of the whole.
+
+    Attributes:
+        key: names the whole, and seeds its random bits. Its lowest 32 bits count.
+        start: the position of the tensor's first element.
+        offset, gaps: for a box that was cut out of the whole. `start` then counts within the box, whose
+            element j lies at `offset + j + sum(j // run * gap for run, gap in gaps)`.
+
+    All but `key` are multiples of 32.
+
+    >>> from fzero_kernels import Place, TensorList
+    >>> second_half = TensorList([torch.ones(128)[64:]], places=[Place(key=7, start=64)])
+    """
+
+    key: int
+    start: int = 0
+    offset: int = 0
+    gaps: tuple[tuple[int, int], ...] = ()
+
+    def __post_init__(self) -> None:
+        counts = (self.start, self.offset, *(count for pair in self.gaps for count in pair))
+        if any(count < 0 or count % BLOCK for count in counts) or not all(run for run, _ in self.gaps):
+            raise ValueError(f"{self} would cut blocks; give multiples of {BLOCK}, and no run of 0")
+
+
 class TensorList(Sequence[Tensor]):
     """Contiguous tensors of one dtype and device, prepared so that later calls do no work per tensor.
 
     The list remembers addresses: make a new one after replacing or resizing a tensor's storage.
+    The tensors may all be `Encoded`. `places` count in the first list of a call, and have one `Place` for
+    each tensor. Without them, each tensor is a whole, and its key is its index.
 
     >>> from fzero_kernels import TensorList, sum_squares
     >>> grads = TensorList([torch.ones(3), torch.ones(2, 2)])
@@ -66,12 +161,22 @@ class TensorList(Sequence[Tensor]):
     [3.0, 4.0]
     """
 
-    def __init__(self, tensors: Iterable[Tensor] | None, *, name: str = "tensors") -> None:
-        if tensors is None or isinstance(tensors, Tensor):
+    def __init__(
+        self,
+        tensors: Iterable[Tensor | Encoded] | None,
+        *,
+        name: str = "tensors",
+        places: Iterable[Place] | None = None,
+    ) -> None:
+        if tensors is None or isinstance(tensors, Tensor | Encoded):
             raise ValueError(
                 f"{name} is {'None' if tensors is None else 'a single tensor'}; pass a list of tensors"
             )
-        self._tensors = tuple(map(as_real, tensors))
+        self._given = self._tensors = tuple(map(as_real, tensors))
+        self.extras: TensorList | None = None
+        if self._given and all(isinstance(each, Encoded) for each in self._given):
+            self._tensors = tuple(each.values for each in self._given)
+            self.extras = _Extras((each.extras for each in self._given), name=f"the extras of {name}")
         first = self._tensors[0] if self._tensors else None
         self.dtype = getattr(first, "dtype", torch.float32)
         self.device = getattr(first, "device", torch.device("cpu"))
@@ -80,17 +185,29 @@ class TensorList(Sequence[Tensor]):
                 raise ValueError(f"{name}[{index}] {problem}")
         self.sizes = tuple([tensor.numel() for tensor in self._tensors])
         self.numel = sum(self.sizes)
-        self.fusable = all(map(fusable, self._tensors))
+        dtypes = (self.dtype,) if self._holds_codes else _FUSED_DTYPES
+        self.fusable = all(fusable(tensor, dtypes) for tensor in self._tensors)
         self.addresses = tuple(map(address, self._tensors)) if self.fusable else ()
         self.aligned = not any(start % 16 for start in self.addresses)
+        self._places = None if places is None else tuple(places)
+        if self._places is not None and len(self._places) != len(self):
+            raise ValueError(
+                f"{name} has {len(self)} tensors, but {len(self._places)} places; pass one for each"
+            )
         # Each backend keeps what it derives from the addresses here.
         self.tables: dict[str, Any] = {}
 
+    @property
+    def _holds_codes(self) -> bool:
+        return self.extras is not None
+
     def _problem(self, tensor: object) -> str | None:
+        if isinstance(tensor, Encoded):
+            return "is encoded, but others are not; make one call for each format"
         if not isinstance(tensor, Tensor):
             return f"is a {type(tensor).__name__}; pass tensors only"
-        if not tensor.dtype.is_floating_point:
-            return f"is {tensor.dtype}; pass floating-point tensors"
+        if not (tensor.dtype.is_floating_point or self._holds_codes):
+            return f"is {tensor.dtype}; pass floating-point tensors, or Encoded ones"
         if tensor.dtype != self.dtype or tensor.device != self.device:
             return (
                 f"is {tensor.dtype} on {tensor.device}, but the first is {self.dtype} on {self.device}; "
@@ -104,17 +221,21 @@ class TensorList(Sequence[Tensor]):
         return len(self._tensors)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._tensors[index]
+        return self._given[index]
 
     def __iter__(self) -> Iterator[Tensor]:
-        return iter(self._tensors)
+        return iter(self._given)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must find its own addresses, or it would write to the original's tensors.
-        return TensorList, (self._tensors,)
+        return partial(TensorList, places=self._places), (self._given,)
 
 
-def matched(**lists: Sequence[Tensor] | None) -> dict[str, TensorList]:
+class _Extras(TensorList):
+    _holds_codes = True
+
+
+def matched(**lists: Sequence[Tensor | Encoded] | None) -> dict[str, TensorList]:
     """Prepares the lists that were given, and checks that they pair up element by element."""
     prepared = {
         name: tensors if isinstance(tensors, TensorList) else TensorList(tensors, name=name)
@@ -157,3 +278,39 @@ def cut(addresses: Sequence[int], sizes: Sequence[int], itemsize: int, length: i
     return Chunks(
         starts[owners] + offsets * itemsize, np.minimum(numels[owners] - offsets, length), owners, bounds
     )
+
+
+def block_of(tensors: TensorList) -> int:
+    """How many elements of a call share one of this list's."""
+    return BLOCK if tensors.dtype == torch.int16 else 1
+
+
+def stored(tensors: TensorList, index: int) -> Tensor:
+    """The tensor itself, or if it is encoded its values."""
+    return tensors._tensors[index]
+
+
+def chunks_of(tensors: TensorList, length: int) -> Chunks:
+    """For a call whose tensors are cut into runs of `length` elements."""
+    return cut(tensors.addresses, tensors.sizes, tensors.dtype.itemsize, length // block_of(tensors))
+
+
+def place_rows(tensors: TensorList) -> Any:
+    """An int64 row for each tensor: its key as an int32, and in blocks its start, its offset and its gaps."""
+    if "places" not in tensors.tables:
+        places = tensors._places or [Place(index) for index in range(len(tensors))]
+        depth, rows = max(len(place.gaps) for place in places), []
+        for place in places:
+            gaps = (*place.gaps, *[(BLOCK, 0)] * (depth - len(place.gaps)))
+            counts = (place.start, place.offset, *(count for pair in gaps for count in pair))
+            rows.append([(place.key + (1 << 31)) % (1 << 32) - (1 << 31), *(x // BLOCK for x in counts)])
+        tensors.tables["places"] = np.array(rows, np.int64)
+    return tensors.tables["places"]
+
+
+def chunk_places(tensors: TensorList, length: int) -> Any:
+    """`place_rows`, with a row for each of `chunks_of`."""
+    chunks = cut([0] * len(tensors), tensors.sizes, 1, length)
+    rows = place_rows(tensors)[chunks.owners]
+    rows[:, 1] += chunks.addresses // BLOCK
+    return rows

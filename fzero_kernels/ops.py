@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fzero_kernels import formulas
+from fzero_kernels.encodings import extras_of
 from fzero_kernels.formulas import Hyper, Kernel, Scalar
-from fzero_kernels.lists import TensorList, as_real, fusable, matched, widest_dtype
+from fzero_kernels.lists import Encoded, TensorList, as_real, fusable, matched, widest_dtype
 
 Backend = Literal["cpu", "triton", "torch"] | None
-Tensors = Sequence[Tensor]
+Tensors = Sequence[Tensor | Encoded]
 Betas = tuple[Scalar, Scalar]
 
 _MODULES = {"cpu": "cpu", "triton": "gpu", "torch": "twin"}
@@ -134,7 +135,7 @@ def lion_(
     copies: Tensors | None = None,
     backend: Backend = None,
 ) -> None:
-    """One step of Lion, with decoupled decay. `step` only decides how 16-bit `mus` are rounded.
+    """One step of Lion, with decoupled decay. `step` only decides how state of fewer than 32 bits is rounded.
 
     >>> from fzero_kernels import lion_
     >>> p = torch.ones(2)
@@ -289,6 +290,26 @@ def lamb_(
     )
 
 
+def recode_(
+    dsts: Tensors,
+    srcs: Tensors,
+    *,
+    step: Scalar | None = None,
+    backend: Backend = None,
+) -> None:
+    """Copies each source into the format of its target: to nearest, or with a `step` as updates round.
+
+    >>> from fzero_kernels import recode_
+    >>> narrow = torch.zeros(4096, dtype=torch.bfloat16)
+    >>> recode_([narrow], [torch.full((4096,), 1.002)], step=1)
+    >>> narrow.unique().tolist(), round(narrow.double().mean().item(), 3)
+    ([1.0, 1.0078125], 1.002)
+    """
+    lists = dict(zip(("params", "grads"), matched(dsts=dsts, srcs=srcs).values(), strict=True))
+    hyper = _hyper(None, 1.0, 1 if step is None else step, 0.0, (0.0, 0.0), 0.0, 0.0, False)
+    _run(Kernel(formulas.recode, step is not None), lists, hyper, backend)
+
+
 def scale_into_(dst: Tensor, src: Tensor, weight: Scalar, *, add: bool, backend: Backend = None) -> None:
     """Sets `dst` to `weight * src`, or adds that to it. A weight of 0 gives 0 even where `src` is NaN.
 
@@ -317,6 +338,7 @@ def _run(
         return torch.zeros(len(first), kernel.sums, dtype=widest_dtype(first.device), device=first.device)
     for name, value in zip(_HYPER_NAMES, hyper, strict=True):
         _check_scalar(name, value, first.device)
+    lists = lists | {extras_of(name): each.extras for name, each in lists.items() if each.extras}
     module = _backend(backend, first.device, all(each.fusable for each in lists.values()))
     return module.run(kernel, lists, hyper, ratios)
 

@@ -1,6 +1,5 @@
 """Random inputs for the kernels, and the comparison with float64."""
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -99,14 +98,11 @@ def assert_rounds_to(actual, expected):
         torch.testing.assert_close(got.cpu().double(), want, rtol=rtol, atol=1e-6, equal_nan=True)
 
 
-def assert_dithers_to(actual, expected, step):
-    """A 16-bit moment is moved by up to half of its last bit, as the step says, and then rounded."""
-    shift = math.floor(step * (5**0.5 - 1) / 2 % 1 * 65536) / 65536 - 0.5
+def assert_keeps(actual, expected):
+    """State that is rounded stochastically is one of the two neighbours."""
     for got, want in zip(actual, expected, strict=True):
-        last_bit = (
-            torch.finfo(got.dtype).eps * want.abs().log2().floor().exp2() * (got.dtype != torch.float32)
-        )
-        assert_rounds_to([got], [torch.where(want.isfinite(), want + shift * last_bit * want.sign(), want)])
+        rtol = torch.finfo(got.dtype).eps / (2 if got.dtype == torch.float32 else 1) + 1e-6
+        torch.testing.assert_close(got.cpu().double(), want, rtol=rtol, atol=1e-6, equal_nan=True)
 
 
 def assert_same(actual, expected):

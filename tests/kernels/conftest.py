@@ -7,6 +7,11 @@ from tests.kernels.cases import Target
 
 # Triton picks its interpreter at import, so test_gpu.py runs these tests again in a process that asks for it.
 if os.environ.get("TRITON_INTERPRET") == "1":
+    from triton.runtime import interpreter
+
+    from tests.accelerator.simulator.triton_driver import patch_language_once
+
+    patch_language_once(interpreter)
     TARGETS = [pytest.param(Target("triton", "cpu", examples=12), id="interpreter")]
 else:
     TARGETS = [

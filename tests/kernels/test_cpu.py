@@ -64,7 +64,7 @@ def test_large_outputs_are_right_at_any_alignment(threads, dtype, offset):
 def test_a_prepared_list_is_not_walked_again(monkeypatch):
     p, g = (fk.TensorList(torch.ones(6000).split(3)) for _ in range(2))
     fk.sgd_(p, g, None, step=1, lr=1.0)
-    monkeypatch.delattr(cpu, "cut")
+    monkeypatch.delattr(lists, "cut")
     for name in ("__iter__", "__getitem__"):
         monkeypatch.setattr(fk.TensorList, name, None)
     fk.sgd_(p, g, None, step=2, lr=2.0)

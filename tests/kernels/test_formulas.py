@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fzero_kernels as fk
-from tests.kernels.cases import DTYPES, assert_dithers_to, assert_rounds_to, assert_same, exact
+from tests.kernels.cases import DTYPES, assert_keeps, assert_rounds_to, assert_same, exact
 
 
 def optim_step(make, params, grads, scale, state, **options):
@@ -63,13 +63,13 @@ def test_adam_matches_torch_optim(target):
             copies=copies or None,
             **case.scalars(options | {"step": step, "grad_scale": scale, "decoupled": decoupled}),
         )
-        assert_rounds_to(params, want)
+        assert_keeps(params, want)
         assert_same(grads, before)
-        assert_dithers_to(state["exp_avg_sq"], want_state["exp_avg_sq"], step)
-        assert_rounds_to(state.get("max_exp_avg_sq", []), want_state.get("max_exp_avg_sq", []))
+        assert_keeps(state["exp_avg_sq"], want_state["exp_avg_sq"])
+        assert_keeps(state.get("max_exp_avg_sq", []), want_state.get("max_exp_avg_sq", []))
         # torch's lerp makes NaN of an infinite gradient for some betas, and Inf for others.
         unify = lambda tensors: [t.nan_to_num(math.nan, math.nan, math.nan) for t in tensors]  # noqa: E731
-        assert_rounds_to(unify(state["exp_avg"]), unify(want_state["exp_avg"]))
+        assert_keeps(unify(state["exp_avg"]), unify(want_state["exp_avg"]))
         if copies:
             assert_same(copies, params)
 
@@ -107,10 +107,10 @@ def test_sgd_matches_torch_optim(target):
             copies=copies,
             **case.scalars(options | {"step": step, "grad_scale": scale}),
         )
-        assert_rounds_to(params, want)
+        assert_keeps(params, want)
         assert_same(copies, params)
         if warm:
-            assert_rounds_to(momenta, want_momenta)
+            assert_keeps(momenta, want_momenta)
 
     target.for_all(check)
 
@@ -131,8 +131,8 @@ def test_lion_matches_its_formula(target):
         want = [p - 0.05 * (sign + decay * p) for p, sign in zip(exact(params), signs, strict=True)]
         options = {"step": step, "lr": 0.05, "betas": (b1, 0.99), "grad_scale": scale, "weight_decay": decay}
         fk.lion_(params, grads, mus, copies=copies, **case.scalars(options))
-        assert_rounds_to(params, want)
-        assert_dithers_to(mus, [0.99 * mu + 0.01 * scale * g for mu, g in pairs], step)
+        assert_keeps(params, want)
+        assert_keeps(mus, [0.99 * mu + 0.01 * scale * g for mu, g in pairs])
         assert_same(copies, params)
 
     target.for_all(check)
@@ -176,14 +176,14 @@ def test_lamb_matches_its_formula(target):
         options = {"step": step, "lr": 0.05, "grad_scale": scale, "weight_decay": decay, "eps": eps}
         options |= {"bias_correction": unbias, "eps_inside_sqrt": inside}
         fk.lamb_(params, grads, mus, nus, trust_bounds=bounds, copies=copies, **case.scalars(options))
-        assert_rounds_to(mus, want_mus)
-        assert_dithers_to(nus, want_nus, step)
+        assert_keeps(mus, want_mus)
+        assert_keeps(nus, want_nus)
         for p, mu, nu in zip(want, exact(mus), exact(nus), strict=True):
             if unbias:
                 mu, nu = mu / (1 - 0.9**step), nu / (1 - 0.999**step)
             u = mu / ((nu + eps).sqrt() if inside else nu.sqrt() + eps) + decay * p
             p -= 0.05 * u * (1 if p.norm() == 0 or u.norm() == 0 else (p.norm() / u.norm()).clamp(*bounds))
-        assert_rounds_to(params, want)
+        assert_keeps(params, want)
         assert_same(copies, params)
 
     target.for_all(check)

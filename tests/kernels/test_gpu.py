@@ -42,11 +42,16 @@ def compile_for(arch, *calls, **env):
     return start("-m", "tests.kernels.offline", arch, *calls, **env)
 
 
-def test_the_interpreter_passes_the_tests_of_the_formulas():
-    arguments = ("-m", "pytest", "-v", "-p", "no:cacheprovider", HERE / "test_formulas.py")
-    assert "test_adam_matches_torch_optim[interpreter] PASSED" in finish(
-        start(*arguments, TRITON_INTERPRET="1")
-    )
+@pytest.mark.parametrize(
+    ("file", "test"),
+    [
+        ("test_formulas.py", "test_adam_matches_torch_optim"),
+        ("test_encodings.py", "test_a_box_gets_the_random_bits_of_its_place_in_the_whole"),
+    ],
+)
+def test_the_interpreter_passes_the_tests_of_the_other_backends(file, test):
+    arguments = ("-m", "pytest", "-v", "-p", "no:cacheprovider", HERE / file)
+    assert f"{test}[interpreter] PASSED" in finish(start(*arguments, TRITON_INTERPRET="1"))
 
 
 @pytest.fixture(scope="module")
@@ -61,17 +66,30 @@ def compiled(tmp_path_factory):
 def test_aligned_data_moves_16_bytes_at_a_time_without_atomics(compiled, arch):
     # Loads and stores for a thread's eight elements: two for each float32 list, one for each 16-bit list.
     want = {"norm": [(1, 0)], "adam": [(7, 7)], "amsgrad": [(9, 9)], "sgd": [(6, 4)], "scale": [(3, 2)]}
-    want |= {"lamb": [(7, 4), (6, 3)], "lion": [(4, 4)], "average": [(4, 2)]}
+    want |= {
+        "lamb": [(7, 4), (6, 3)],
+        "lion": [(4, 4)],
+        "average": [(4, 2)],
+        "low-bit": [(2, 1)],
+        "recode": [(2, 0)],
+    }
     for call, launches in compiled[1][arch].items():
         wide = [
             block for launch in launches for block in launch["blocks"] if any(".v4." in op for op in block)
         ]
-        assert {op for block in wide for op in block} <= {"ld.global.v4.b32", "st.global.v4.b32"}
+        encoded = {"v2.b32", "b16"} if call in ("low-bit", "recode") else set()  # eight codes, and a scale
+        assert {op.partition(".global.")[2] for block in wide for op in block} <= {"v4.b32", *encoded}
         assert [
             (block.count("ld.global.v4.b32"), block.count("st.global.v4.b32")) for block in wide
         ] == want.pop(call)
         assert not any(launch["atomics"] for launch in launches)
     assert not want
+
+
+def test_a_threads_codes_move_at_once_and_so_does_their_scale(compiled):
+    aligned = next(b for b in compiled[1][90]["low-bit"][-1]["blocks"] if "st.global.v4.b32" in b)
+    for access in ("ld", "st"):
+        assert (aligned.count(f"{access}.global.v2.b32"), aligned.count(f"{access}.global.b16")) == (3, 2)
 
 
 def test_a_damaged_or_unwritable_cache_is_passed_over(compiled, tmp_path):

@@ -16,7 +16,11 @@ _POINTERS = ("set_.source_Storage", "set_.source_Storage_storage_offset", "set_.
 # These take indices from the host too, and masks, whose number of hits the host has to know.
 _INDEXING = (aten.index, aten.index_put_, aten._index_put_impl_)
 # A number arrives where these want a tensor, and unlike `add` they do not take it back from Python.
-_TENSORS_ONLY = (aten.remainder.Tensor, aten.remainder.Tensor_out)
+_TENSORS_ONLY = [
+    overload
+    for packet in (aten.remainder, aten.bitwise_and, aten.bitwise_or, aten.bitwise_xor)
+    for overload in (packet.Tensor, packet.Tensor_out)
+]
 _LOW_PRECISION = ("linear", "matmul", "mm", "bmm", "addmm", "scaled_dot_product_attention")
 
 generator = torch.Generator()  # the device's own; each random operator takes a seed from it at launch

@@ -37,7 +37,7 @@ def register():
     del os.environ["TRITON_INTERPRET"]
     triton.runtime.driver.set_active(Driver())
     interpret = InterpretedFunction.run
-    _patch_language_once(interpreter)
+    patch_language_once(interpreter)
 
     def launch(kernel, *args, **options):
         pointers = _pointers(args)
@@ -53,7 +53,7 @@ def register():
     InterpretedFunction.device_caches = {}
 
 
-def _patch_language_once(interpreter):
+def patch_language_once(interpreter):
     """The interpreter patches Triton's language anew for each call of a function, which is slow."""
     patch, patched = interpreter._patch_lang, set()
 
