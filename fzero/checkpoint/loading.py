@@ -209,16 +209,19 @@ def _read(sources: Sources, into: Store | None) -> None:
     """Reads and checks this rank's ranges."""
     for wanted, tensor in sources.items():
         held = into.tensors[wanted.path, wanted.slot] if into else None
-        for chunk in tensor.chunks(wanted.cover.start, wanted.cover.stop):
-            if held is None:
+        chunks = tensor.chunks(wanted.cover.start, wanted.cover.stop)
+        if held is None:
+            for chunk in chunks:
                 chunk.read()
-            elif (
-                chunk.piece.fill and _on_host(held) and held.dtype == tensor.dtype and not held.block.strided
-            ):
+        elif _on_host(held) and held.dtype == tensor.dtype and not held.block.strided:
+            for chunk in chunks:
                 start = held.block.offset(chunk.span.start)
-                chunk.piece.fill(chunk.start, held.read(start, start + len(chunk.span)))
-            else:
-                held.write_covered(chunk.span.start, chunk.read())
+                if chunk.piece.fill:
+                    chunk.piece.fill(chunk.start, held.read(start, start + len(chunk.span)))
+                else:
+                    held.write(start, chunk.read())
+        else:
+            held.write_covered((chunk.span.start, chunk.read()) for chunk in chunks)
 
 
 def _on_host(held: LogicalTensor) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +16,9 @@ from fzero.layout.blocks import Block
 from fzero.layout.mesh import Axes
 from fzero.layout.spec import Placement, Sharded, ShardSpec, disk_of, sharded_parts
 from fzero.layout.tree import Kind, Leaf, Merge, no_match
+from fzero_kernels import Encoded
+
+Flat = TypeVar("Flat", bound=Tensor | Encoded)
 
 # A layer of this many elements is worth a collective of its own.
 _LAYER_SIZE = 1 << 20
@@ -38,6 +41,10 @@ class UnitPolicy:
     merge: Merge = "none"  # how a step joins the ranks' values of a buffer
     fused: bool = False  # kernels update it
     split: tuple[str, ...] = ()  # the axes along which it is cut into blocks
+    # Slots, and "param" for the master. The update rounds `rounded` stochastically. Those in `encoded` have a
+    # second slab: the scales of 8-bit codes, or the byte that makes the weights their own masters.
+    rounded: tuple[str, ...] = ()
+    encoded: tuple[str, ...] = ()
     grain: int = 1  # a power of two: shards are cut only at its multiples from each leaf's start
 
     @cached_property
@@ -135,9 +142,9 @@ class Location(NamedTuple):
         return range(part.start - self.segment.start, part.stop - self.segment.start)
 
 
-def cut(flat: Tensor, span: range, part: range) -> Tensor:
+def cut(flat: Flat, span: range, part: range) -> Flat:
     """The elements `part` of a unit, out of a tensor that holds its elements `span`."""
-    return flat[part.start - span.start : part.stop - span.start] if part else flat[:0]
+    return cast(Flat, flat[part.start - span.start : part.stop - span.start] if part else flat[:0])
 
 
 def named_units(patterns: Iterable[str], leaves: Sequence[Leaf]) -> dict[str, str]:

@@ -19,6 +19,7 @@ from fzero.lowering.policies import choose_policies, with_rules
 from fzero.lowering.rule_state import choose_owners, find_forms, place_fields
 from fzero.lowering.rules import lower_rules, trains
 from fzero.lowering.splits import choose_cuts
+from fzero.storage.encoded import extras_spec
 from fzero.storage.slab import SlabSpec, spend_caches
 from fzero.transforms.hyperparams import initial_values
 from fzero.transforms.precision import Precision
@@ -30,8 +31,8 @@ class SlabKey(NamedTuple):
     """The name of one slab of a state."""
 
     of: int | str  # a unit's index, or the path of a rule's state that is not divided like its leaf
-    kind: Literal["weights", "master", "grad", "slot"]
-    slot: str = ""  # which optimizer state it is, such as "mu"
+    kind: Literal["weights", "master", "grad", "slot", "extras"]
+    slot: str = ""  # which optimizer state it is, such as "mu"; for extras also "param"
 
 
 class Reduction(NamedTuple):
@@ -93,7 +94,7 @@ class Plan:
         self.serves_blocks = len(self.split_axes) > len(self.shared_axes)
         dtypes = {leaf.path: policies[leaf.path].work_dtype for leaf in trained}
         self.rule_forms = find_forms(self.rules, {leaf.path: leaf for leaf in trained}, dtypes, widest)
-        policies = with_rules(policies, self.groups, self.rule_forms)
+        policies = with_rules(policies, self.groups, self.rule_forms, self.precision)
         numel = sum(block.numel for block in held.values())
         capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
         names = named_units(self.sharding.units, leaves)
@@ -139,7 +140,7 @@ class Plan:
         return self._grid(unit.policy.axes)
 
     def has_master(self, unit: Unit) -> bool:
-        """False if the weights already have the masters' dtype and place, and so are their own masters."""
+        """False if the weights are their own masters: they have their dtype and place, or extras."""
         return SlabKey(unit.index, "master") in self.slabs
 
     def master_key(self, unit: Unit) -> SlabKey:
@@ -157,13 +158,20 @@ class Plan:
             yield SlabKey(unit.index, "weights"), weights
             if policy.kind == "trained":
                 master = self._slab(unit, spec.optimizer, policy.master_dtype)
-                if master.dtype != weights.dtype or type(master.memory) is not type(weights.memory):
+                if "param" in policy.encoded:
+                    yield (
+                        SlabKey(unit.index, "extras", "param"),
+                        extras_spec(replace(master, dtype=weights.dtype)),
+                    )
+                elif master.dtype != weights.dtype or type(master.memory) is not type(weights.memory):
                     yield SlabKey(unit.index, "master"), master
                 # A shard of the gradient is the end of a sum, unless it has replicas.
                 travels = not isinstance(spec.grads, Sharded) or self.grid(unit).replicas > 1
                 yield SlabKey(unit.index, "grad"), self._slab(unit, spec.grads, policy.grad_dtype, travels)
             for slot, dtype in policy.slots:
-                yield SlabKey(unit.index, "slot", slot), self._slab(unit, spec.optimizer, dtype)
+                yield SlabKey(unit.index, "slot", slot), (values := self._slab(unit, spec.optimizer, dtype))
+                if slot in policy.encoded:
+                    yield SlabKey(unit.index, "extras", slot), extras_spec(values)
         for field, span, _, memory in self.rule_state:
             yield SlabKey(field.path, "slot", field.slot), SlabSpec(span, field.dtype, self._memory(memory))
 

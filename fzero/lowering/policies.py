@@ -15,9 +15,11 @@ from fzero.layout.units import UnitPolicy
 from fzero.lowering.budgets import replicate_below
 from fzero.lowering.rule_state import Forms
 from fzero.lowering.rules import ParamGroup
+from fzero.transforms.optimizers import Optimizer
 from fzero.transforms.precision import Precision
 from fzero.transforms.recipe import MergeBuffers, Recipe
 from fzero.transforms.sharding import Sharding
+from fzero_kernels.encodings import BLOCK
 
 
 def choose_policies(
@@ -58,17 +60,36 @@ def choose_policies(
 
 
 def with_rules(
-    policies: Mapping[str, UnitPolicy], groups: Sequence[ParamGroup], forms: Forms
+    policies: Mapping[str, UnitPolicy], groups: Sequence[ParamGroup], forms: Forms, precision: Precision
 ) -> dict[str, UnitPolicy]:
     """Adds what follows from the rules, whose state in turn follows from the dtypes."""
     completed = dict(policies)
     for group in groups:
         fused = group.fused
         for path in group.paths:
-            fields = (field for bound in group.rules for field in forms[bound][path].fields)
-            slots = tuple((field.slot, field.dtype) for field in fields if field.per_element)
-            completed[path] = replace(policies[path], slots=slots, fused=fused)
+            slots, narrow = {}, _narrow_master(policies[path], precision)
+            for bound in group.rules:
+                for field in (field for field in forms[bound][path].fields if field.per_element):
+                    slots[field.slot] = field.dtype
+                    if isinstance(bound.rule, Optimizer):
+                        slots[field.slot] = dtype = bound.rule.stored_as(field.slot, field.dtype)
+                        narrow |= {field.slot: dtype.itemsize == 1} if dtype.itemsize < 4 else {}
+            completed[path] = replace(
+                policies[path],
+                slots=tuple(slots.items()),
+                fused=fused,
+                rounded=tuple(narrow),
+                encoded=tuple(slot for slot, encoded in narrow.items() if encoded),
+                grain=max(policies[path].grain, BLOCK if narrow else 1),
+            )
     return completed
+
+
+def _narrow_master(policy: UnitPolicy, precision: Precision) -> dict[str, bool]:
+    """If the master has fewer than 32 bits, whether it is encoded, by its slot."""
+    if precision.master_bits == 24 and (policy.dtype, policy.master_dtype) == (torch.bfloat16, torch.float32):
+        return {"param": True}
+    return {"param": False} if policy.master_dtype.itemsize < 4 else {}
 
 
 def _merge(leaf: Leaf, by_pattern: Merge | None) -> Merge:

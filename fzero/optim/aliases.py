@@ -10,7 +10,7 @@ from fzero.optim.maths import optional_dtype
 from fzero.optim.stateless import add_decayed_weights, scale, scale_by_learning_rate
 from fzero.optim.wrappers import either, masked
 from fzero.transforms.hyperparams import Scalar, check_scalar
-from fzero.transforms.optimizers import SGD, Adam, Lion, Optimizer
+from fzero.transforms.optimizers import SGD, Adam, Lion, Optimizer, check_state_dtype
 from fzero.transforms.recipe import Transform, chain
 
 
@@ -96,7 +96,7 @@ def lion(
     >>> state.params["w"].tolist()
     [-0.25, 0.25]
     """
-    dtype, betas = optional_dtype("lion", "mu_dtype", mu_dtype), moments.check_betas("lion", b1, b2)
+    dtype, betas = check_state_dtype("lion", "mu_dtype", mu_dtype), moments.check_betas("lion", b1, b2)
     return _decaying_only(
         mask, Lion(*_rate_and_decay("lion", learning_rate, weight_decay), dtype, False, betas)
     )

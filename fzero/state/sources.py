@@ -184,8 +184,7 @@ class Sources:
 def _write(store: Store, path: str, read: Reader) -> None:
     """Writes this rank's part of a leaf's masters, a chunk at a time."""
     held = store.tensors[path, "param"]
-    for start in held.cover[::CHUNK]:
-        held.write_covered(start, read(start, min(start + CHUNK, held.cover.stop)))
+    held.write_covered((at, read(at, min(at + CHUNK, held.cover.stop))) for at in held.cover[::CHUNK])
 
 
 def _reader(tensor: Tensor) -> Reader:

@@ -16,6 +16,7 @@ from fzero.lowering.rules import BoundRule
 from fzero.state.tensors import LogicalTensor, logical_tensors
 from fzero.state.topology import Topology
 from fzero.storage.device import widest_dtype
+from fzero.storage.encoded import EncodedSlab
 from fzero.storage.pool import Pool
 from fzero.storage.slab import Slab, create
 
@@ -76,7 +77,16 @@ class Store:
         return self.slabs[SlabKey(unit.index, "weights")]
 
     def master(self, unit: Unit) -> Slab:
-        return self.slabs[self.plan.master_key(unit)]
+        return self.slot(unit, "param")
+
+    def slot(self, unit: Unit, slot: str) -> Slab:
+        """The masters for "param", or else some optimizer state."""
+        slab = self.slabs[
+            self.plan.master_key(unit) if slot == "param" else SlabKey(unit.index, "slot", slot)
+        ]
+        if slot in unit.policy.encoded:
+            return EncodedSlab(slab, self.slabs[SlabKey(unit.index, "extras", slot)])
+        return slab
 
     def grad(self, unit: Unit) -> Slab:
         return self.slabs[SlabKey(unit.index, "grad")]
@@ -84,7 +94,10 @@ class Store:
     @cached_property
     def tensors(self) -> dict[tuple[str, str], LogicalTensor]:
         """By path and slot."""
-        return {(tensor.path, tensor.slot): tensor for tensor in logical_tensors(self.topology, self.slabs)}
+        return {
+            (tensor.path, tensor.slot): tensor
+            for tensor in logical_tensors(self.topology, self.slabs, self.slot)
+        }
 
     @property
     def fault(self) -> str | None:

@@ -1,7 +1,7 @@
 """A state as a table of logical tensors, which looks the same under every spec."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -65,16 +65,29 @@ class LogicalTensor:
     def write(self, start: int, values: Tensor) -> None:
         self.slab.put(range(self.offset + start, self.offset + start + values.numel()), values)
 
-    def write_covered(self, position: int, values: Tensor) -> None:
-        """Writes what is this rank's among flat `values` of the whole tensor, which lie within `cover`."""
-        if len(own := self.block.pick(values, position)):
-            self.write(self.block.offset(position), own)
+    def write_covered(self, runs: Iterable[tuple[int, Tensor]]) -> None:
+        """Writes this rank's elements, from flat runs of the whole tensor that fill `cover` in order.
+
+        Each run comes with its position. The start of one of the slab's blocks waits for the rest.
+        """
+        waiting = None
+        for position, values in runs:
+            own, start = self.block.pick(values, position), self.block.offset(position)
+            if waiting is not None:
+                own, start = torch.cat([waiting, own]), start - len(waiting)
+            stop = start + len(own)
+            ready = len(own) - (stop % self.slab.block if stop < self.stop else 0)
+            if ready:
+                self.write(start, own[:ready])
+            waiting = own[ready:] if ready < len(own) else None
 
     def share(self) -> Tensor:
         return self.read(self.start, self.stop)
 
 
-def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterator[LogicalTensor]:
+def logical_tensors(
+    topology: Topology, slabs: Mapping[SlabKey, Slab], slot_of: Callable[[Unit, str], Slab]
+) -> Iterator[LogicalTensor]:
     """Every tensor of a state, in the same order on all ranks."""
     plan = topology.plan
     for path, location in plan.locations.items():
@@ -88,14 +101,14 @@ def logical_tensors(topology: Topology, slabs: Mapping[SlabKey, Slab]) -> Iterat
             share.stop,
             primary=topology.primary(unit),
             divided=unit if unit.scattered else None,
-            slab=slabs[plan.master_key(unit)],
+            slab=slot_of(unit, "param"),
             offset=segment.start,
             aliases=leaf.aliases,
             persistent=leaf.persistent,
         )
         yield param
         for slot, _ in unit.policy.slots:
-            yield replace(param, slot=slot, kind="optimizer", slab=slabs[SlabKey(unit.index, "slot", slot)])
+            yield replace(param, slot=slot, kind="optimizer", slab=slot_of(unit, slot))
     for f, span, divided, _ in plan.rule_state:
         primary, slab = topology.primary(divided), slabs[SlabKey(f.path, "slot", f.slot)]
         yield LogicalTensor(

@@ -1,7 +1,7 @@
 """Flat tensors that look the same whether they lie on the device, in host memory or on disk."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,8 +17,10 @@ from fzero.storage.arena import Arena
 from fzero.storage.device import HOST, copy_aside, copy_threads, is_accelerator, pinned_like, record_event
 from fzero.storage.pool import allocate
 from fzero.storage.swap import PAGE_BYTES, SwapFile
+from fzero_kernels import Encoded
 
 Wait = Callable[[], object]  # returns once a transfer is over
+Stored = Tensor | Encoded  # elements as they lie in memory
 Key = TypeVar("Key", bound=Hashable)
 CHUNK = 1 << 22  # elements that a copy into a slab holds at once
 
@@ -52,6 +54,7 @@ class Slab:
     tensor: Tensor | None = None
     damage: str | None = None  # why its values can no longer be trusted, by any state that shares it
     arrival: Wait | None = None  # for a collective that is still filling it
+    block = 1  # how many elements must be written together
 
     def __init__(self, spec: SlabSpec) -> None:
         self.span, self.dtype = spec.span, spec.dtype
@@ -73,6 +76,20 @@ class Slab:
         if self.tensor is None or self.tensor.device != device:
             return None
         return self.get(part)
+
+    def layers(self, part: range) -> list[tuple["Slab", range]]:
+        """Where the elements lie: here, unless the slab is encoded. They take at most its dtype's bytes."""
+        return [(self, part)]
+
+    def join(self, tensors: Sequence[Tensor]) -> Stored:
+        """The elements, from a tensor for each of their layers."""
+        return tensors[0]
+
+    def stored(self, part: range, device: torch.device) -> Stored | None:
+        """As `view`, but perhaps encoded."""
+        layers = self.layers(part)
+        views = [view for slab, each in layers if (view := slab.view(each, device)) is not None]
+        return self.join(views) if len(views) == len(layers) else None
 
     def get(self, part: range) -> Tensor:
         """The elements, as a view where that is possible."""

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from fzero.layout.units import PAGE_NUMEL
-from fzero.storage.slab import Slab, Wait
+from fzero.storage.slab import Slab, Stored, Wait
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ def tile_numel(buffer_bytes: int, bytes_per_element: int) -> int:
     return buffer_bytes // bytes_per_element // PAGE_NUMEL * PAGE_NUMEL
 
 
-def stream(jobs: Jobs[T], memories: Sequence[Tensor]) -> Iterator[tuple[T, range, dict[str, Tensor]]]:
+def stream(jobs: Jobs[T], memories: Sequence[Tensor]) -> Iterator[tuple[T, range, dict[str, Stored]]]:
     """Cuts each job's range into tiles, and yields each tile's tensors on the device of `memories`.
 
     What was to be written goes back when the caller asks for the next tile. Slabs that already lie on that
@@ -74,19 +74,28 @@ class _Tile(Generic[T]):
     """As much of a job as one buffer holds. Making one starts its reads."""
 
     def __init__(self, job: T, part: range, accesses: Mapping[str, Access], buffer: _Buffer) -> None:
-        self.job, self.part, self.buffer, self._accesses = job, part, buffer, accesses
-        self.tensors: dict[str, Tensor] = {}
+        self.job, self.part, self.buffer = job, part, buffer
+        self.tensors: dict[str, Stored] = {}
+        self._to_write: list[tuple[Slab, range, Tensor]] = []
         buffer.drain()
         free = buffer.memory
-        for name, (slab, reads, _) in accesses.items():
-            if (tensor := slab.view(part, free.device)) is None:
+        for name, access in accesses.items():
+            nbytes = len(part) * access.slab.dtype.itemsize
+            self.tensors[name], free = self._bring(access, free[:nbytes]), free[nbytes:]
+
+    def _bring(self, access: Access, room: Tensor) -> Stored:
+        tensors = []
+        for slab, part in access.slab.layers(self.part):
+            if (tensor := slab.view(part, room.device)) is None:
                 nbytes = len(part) * slab.dtype.itemsize
-                tensor, free = free[:nbytes].view(slab.dtype), free[nbytes:]
-                if reads:
-                    buffer.transfers.append(slab.read(part, tensor))
-            self.tensors[name] = tensor
+                tensor, room = room[:nbytes].view(slab.dtype), room[nbytes:]
+                if access.reads:
+                    self.buffer.transfers.append(slab.read(part, tensor))
+                if access.writes:
+                    self._to_write.append((slab, part, tensor))
+            tensors.append(tensor)
+        return access.slab.join(tensors)
 
     def write_back(self) -> None:
-        for name, (slab, _, writes) in self._accesses.items():
-            if writes and slab.view(self.part, self.buffer.memory.device) is None:
-                self.buffer.transfers.append(slab.write(self.part, self.tensors[name]))
+        for slab, part, tensor in self._to_write:
+            self.buffer.transfers.append(slab.write(part, tensor))

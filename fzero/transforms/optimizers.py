@@ -12,7 +12,7 @@ import fzero_kernels as kernels
 from fzero.errors import FzeroError
 from fzero.storage.device import widest_dtype
 from fzero.transforms.hyperparams import Clock, Scalar, check_scalar
-from fzero.transforms.precision import check_dtype
+from fzero.transforms.precision import FLOATS
 from fzero.transforms.protocol import FusedRule, Operands
 from fzero.transforms.recipe import Transform
 from fzero.transforms.tile import Tile
@@ -34,8 +34,15 @@ class Optimizer(FusedRule):
         raise NotImplementedError
 
     def init(self, tile: Tile) -> dict[str, Tensor]:
-        dtype = None if tile.params.is_complex() else self.state_dtype
-        return {slot: torch.zeros_like(tile.params, dtype=dtype) for slot in self.slots}
+        return {slot: torch.zeros_like(tile.params) for slot in self.slots}
+
+    def stored_as(self, slot: str, dtype: torch.dtype) -> torch.dtype:
+        """How state is kept that is `dtype` in `update`. Codes that need no sign have twice the range."""
+        if self.state_dtype is None or dtype.is_complex:
+            return dtype
+        return (
+            torch.uint8 if self.state_dtype == torch.int8 and slot in ("nu", "max_nu") else self.state_dtype
+        )
 
     @property
     def decays_gradient(self) -> bool:
@@ -199,12 +206,20 @@ def _pair(owner: str, name: str, value: Any) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
+def check_state_dtype(owner: str, name: str, dtype: Any) -> torch.dtype | None:
+    if dtype is not None and dtype not in (*FLOATS, torch.int8):
+        raise FzeroError(
+            f"{owner}: {name} must be torch.float16, torch.bfloat16, torch.float32 or torch.int8, "
+            f"not {dtype!r}"
+        )
+    return dtype
+
+
 def _common(owner: str, lr: Any, weight_decay: Any, state_dtype: Any, maximize: Any) -> tuple[Any, ...]:
-    dtype = None if state_dtype is None else check_dtype(owner, "state_dtype", state_dtype)
     return (
         check_scalar(owner, "lr", lr),
         check_scalar(owner, "weight_decay", weight_decay),
-        dtype,
+        check_state_dtype(owner, "state_dtype", state_dtype),
         bool(maximize),
     )
 
@@ -282,7 +297,8 @@ def adamw(
     """Adam with decoupled decay, as `torch.optim.AdamW`.
 
     `bias_correction="lr"` corrects the learning rate instead of the moments, which moves `eps`.
-    `decay_after` decays the updated weight instead of the old one. `state_dtype` is the moments' dtype.
+    `decay_after` decays the updated weight instead of the old one. `state_dtype` is the moments' dtype:
+    `torch.int8` keeps them in 8-bit blocks. With fewer than 32 bits they are rounded stochastically.
 
     >>> tx = fz.adamw(lambda count: 1e-3 / (1 + count), betas=(0.9, 0.95), weight_decay=0.1)
     """

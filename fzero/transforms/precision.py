@@ -77,6 +77,7 @@ class Precision(Setting):
     keep_fp32: tuple[str, ...] = ()
     autocast: bool = False
     cast_batch: bool = False
+    master_bits: int | None = None
 
     @property
     def batch_dtype(self) -> torch.dtype | None:
@@ -100,12 +101,16 @@ def mixed_precision(
     keep_fp32: str | Iterable[str] = (),
     autocast: bool = False,
     cast_batch: bool = False,
+    master_bits: int | None = None,
 ) -> Transform:
     """Computes in `dtype`, updates masters of `master_dtype`, and accumulates gradients in `grad_dtype`.
 
     `loss_scale` is a number for a static scale; fp16 defaults to `DynamicScale()`. Leaves that match
     `keep_fp32` stay fp32, and buffers keep their dtype. With `autocast` the weights stay as the masters are,
     and the loss runs under `torch.autocast`.
+
+    With `master_bits=24` a master is the bf16 weight and one more byte. Masters of fewer than 32 bits are
+    rounded stochastically.
 
     A module's `apply` casts its float inputs to `dtype`, unless `from_module` got `cast_inputs=False`. The
     batch itself is left alone, so that targets keep their precision, unless `cast_batch` is set.
@@ -128,4 +133,22 @@ def mixed_precision(
         as_patterns("mixed_precision(keep_fp32=...)", keep_fp32),
         bool(autocast) and dtype != torch.float32,
         bool(cast_batch),
+        _check_master_bits(master_bits, dtype, master_dtype, bool(autocast)),
     )
+
+
+def _check_master_bits(
+    bits: Any, dtype: torch.dtype, master_dtype: torch.dtype, autocast: bool
+) -> int | None:
+    if bits is None or bits == 8 * master_dtype.itemsize:
+        return None
+    if bits != 24:
+        raise FzeroError(
+            f"mixed_precision: master_bits must be 24, not {bits!r}; for others, set master_dtype"
+        )
+    if (dtype, master_dtype, autocast) != (torch.bfloat16, torch.float32, False):
+        raise FzeroError(
+            f"mixed_precision: master_bits=24 adds a byte to bf16 weights, and cannot serve {dtype} with "
+            f"master_dtype={master_dtype} and autocast={autocast}; pass torch.bfloat16, and neither of those"
+        )
+    return 24

@@ -13,9 +13,11 @@ from fzero.layout.units import Unit, cut
 from fzero.lowering.rules import BoundRule, ParamGroup
 from fzero.state.store import Store
 from fzero.storage.device import HOST
+from fzero.storage.slab import Stored
 from fzero.storage.stream import Access, stream
 from fzero.transforms.protocol import FusedRule, Operands
 from fzero.update.pieces import Slabs, slot_name, staging_buffers, unit_slabs, views_on
+from fzero.update.rounding import place_of
 
 
 class Launch(NamedTuple):
@@ -44,6 +46,7 @@ class FusedUpdate:
 
     def __init__(self, store: Store) -> None:
         self._topology, self._forms = store.topology, store.plan.rule_forms
+        self._seed = store.history.seed
         self._launches = {
             path: tuple(Launch(group, bound, store.birth(bound, path)) for bound in group.rules)
             for group in store.plan.groups
@@ -91,17 +94,23 @@ class FusedUpdate:
         writes |= set() if measuring else {"master", "weights"}
         return {n: Access(slab, n in reads, n in writes) for n, slab in slabs.items() if n in reads | writes}
 
-    def _join(self, tiles: Iterable[tuple[Unit, range, dict[str, Tensor]]]) -> Iterator[KernelCall]:
+    def _join(self, tiles: Iterable[tuple[Unit, range, dict[str, Stored]]]) -> Iterator[KernelCall]:
         """Cuts tiles into their leaves, and joins all that share their launches, dtypes and a device."""
-        pieces: dict[tuple[tuple[Launch, ...], object], dict[str, dict[str, Tensor]]] = defaultdict(dict)
+        pieces: dict[tuple[tuple[Launch, ...], object], dict[str, dict[str, Stored]]] = defaultdict(dict)
+        places: dict[str, kernels.Place] = {}
         for unit, span, tensors in tiles:
-            form = tuple((name, tensor.dtype, tensor.device) for name, tensor in tensors.items())
+            form = tuple((name, type(x), x.dtype, x.device) for name, x in tensors.items())
             for segment, part in unit.pieces(span):
                 parts = {name: cut(tensor, span, part) for name, tensor in tensors.items()}
                 pieces[self._launches[segment.leaf.path], form][segment.leaf.path] = parts
+                if unit.policy.rounded:
+                    places[segment.leaf.path] = place_of(self._seed, segment, part.start - segment.start)
         for (launches, _), by_path in pieces.items():
             path, names = next(iter(by_path.items()))
-            lists = {name: kernels.TensorList(each[name] for each in by_path.values()) for name in names}
+            placed = [places[each] for each in by_path] if path in places else None
+            lists = {
+                name: kernels.TensorList((x[name] for x in by_path.values()), places=placed) for name in names
+            }
             leaf_index = self._topology.leaf_indices(by_path, lists["master"].device)
             for launch in launches:
                 treespec, fields = self._forms[launch.bound][path]

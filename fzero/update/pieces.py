@@ -1,20 +1,20 @@
 """Cuts this rank's share of the leaves into pieces, and brings each to the device, wherever it lies."""
 
 from collections.abc import Collection, Iterator, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from fzero.layout.blocks import Block
 from fzero.layout.spec import Disk, Host, disk_of, sharded_parts
-from fzero.layout.units import PAGE_NUMEL, Unit, cut
-from fzero.lowering.plan import SlabKey
+from fzero.layout.units import PAGE_NUMEL, Segment, Unit, cut
 from fzero.state.store import Store
 from fzero.storage.device import is_accelerator
 from fzero.storage.pool import allocate
-from fzero.storage.slab import Slab
+from fzero.storage.slab import Slab, Stored
 from fzero.storage.stream import Access, stream, tile_numel
+from fzero.update.rounding import place_of, round_back, widened
 
 CPU_WINDOW, DEVICE_WINDOW = 1 << 18, 1 << 23  # elements: one fits the cache, and the other is worth a launch
 Slabs = dict[str, Slab]  # of one unit: "master", "grad", perhaps "weights", and `slot_name` of each slot
@@ -25,11 +25,11 @@ class Piece(NamedTuple):
 
     path: str
     start: int  # in this rank's flattened block of the leaf
-    tensors: dict[str, Tensor]  # named like `Slabs`
+    tensors: dict[str, Tensor]  # named like `Slabs`; those that the update rounds are in the dtype of rules
 
 
 def slot_name(slot: str) -> str:
-    return f"slot {slot}"
+    return "master" if slot == "param" else f"slot {slot}"
 
 
 def window_numel(store: Store) -> int:
@@ -39,17 +39,15 @@ def window_numel(store: Store) -> int:
 
 def unit_slabs(store: Store, unit: Unit) -> Slabs:
     slabs = {"master": store.master(unit), "grad": store.grad(unit)}
-    slabs |= {
-        slot_name(slot): store.slabs[SlabKey(unit.index, "slot", slot)] for slot, _ in unit.policy.slots
-    }
+    slabs |= {slot_name(slot): store.slot(unit, slot) for slot, _ in unit.policy.slots}
     if store.plan.has_master(unit):
         slabs["weights"] = store.weights(unit)
     return slabs
 
 
-def views_on(device: torch.device, unit: Unit, slabs: Slabs) -> dict[str, Tensor] | None:
+def views_on(device: torch.device, unit: Unit, slabs: Slabs) -> dict[str, Stored] | None:
     """This rank's part of each slab, if all of them lie on `device`."""
-    views = {name: x for name, slab in slabs.items() if (x := slab.view(unit.owned, device)) is not None}
+    views = {name: x for name, slab in slabs.items() if (x := slab.stored(unit.owned, device)) is not None}
     return views if len(views) == len(slabs) else None
 
 
@@ -72,22 +70,34 @@ def pieces(store: Store, paths: Collection[str], *, write: bool = False) -> Iter
         for segment, part in unit.pieces(span):
             if segment.leaf.path in paths:
                 offsets = range(part.start - segment.start, part.stop - segment.start)
-                for own in _by_window(segment.block, offsets, window_numel(store)):
-                    elements = range(segment.start + own.start, segment.start + own.stop)
-                    parts = {name: cut(tensor, span, elements) for name, tensor in tensors.items()}
-                    yield Piece(segment.leaf.path, own.start, parts)
+                # A split leaf's windows may end inside a block of codes, which is decoded as one.
+                for run in _by_window(Block(segment.block.shape), offsets, window_numel(store)):
+                    elements = range(segment.start + run.start, segment.start + run.stop)
+                    stored = {name: cut(tensor, span, elements) for name, tensor in tensors.items()}
+                    yield from _decoded(store, unit, segment, run, stored, write)
         if write and "weights" in tensors:
-            tensors["weights"].copy_(tensors["master"])
+            cast(Tensor, tensors["weights"]).copy_(cast(Tensor, tensors["master"]))
     for path in paths:
         if not store.plan.locations[path].share:
             yield empty_piece(store, path)
 
 
+def _decoded(
+    store: Store, unit: Unit, segment: Segment, run: range, stored: dict[str, Stored], write: bool
+) -> Iterator[Piece]:
+    wide = {
+        name: widened(stored[name], unit.policy.work_dtype) for name in map(slot_name, unit.policy.rounded)
+    }
+    tensors = cast(dict[str, Tensor], stored | wide)
+    for own in _by_window(segment.block, run, window_numel(store)):
+        yield Piece(segment.leaf.path, own.start, {name: cut(x, run, own) for name, x in tensors.items()})
+    if write and wide:
+        round_back(wide, stored, place_of(store.history.seed, segment, run.start), store.counters.step)
+
+
 def empty_piece(store: Store, path: str) -> Piece:
-    slabs = unit_slabs(store, store.plan.locations[path].unit)
-    return Piece(
-        path, 0, {name: torch.empty(0, dtype=x.dtype, device=store.device) for name, x in slabs.items()}
-    )
+    dtypes = _dtypes(store, store.plan.locations[path].unit)
+    return Piece(path, 0, {name: torch.empty(0, dtype=x, device=store.device) for name, x in dtypes.items()})
 
 
 def first_piece(store: Store, path: str) -> Piece:
@@ -95,10 +105,18 @@ def first_piece(store: Store, path: str) -> Piece:
     unit, segment = location = store.plan.locations[path]
     if not (share := location.share):
         return empty_piece(store, path)
-    own = next(_by_window(segment.block, share, window_numel(store)))
+    own, dtypes = next(_by_window(segment.block, share, window_numel(store))), _dtypes(store, unit)
     elements = range(segment.start + own.start, segment.start + own.stop)
-    tensors = {name: slab.get(elements).to(store.device) for name, slab in unit_slabs(store, unit).items()}
+    tensors = {
+        name: x.get(elements).to(store.device, dtypes[name]) for name, x in unit_slabs(store, unit).items()
+    }
     return Piece(path, own.start, tensors)
+
+
+def _dtypes(store: Store, unit: Unit) -> dict[str, torch.dtype]:
+    """Of a piece's tensors."""
+    dtypes = {name: slab.dtype for name, slab in unit_slabs(store, unit).items()}
+    return dtypes | dict.fromkeys(map(slot_name, unit.policy.rounded), unit.policy.work_dtype)
 
 
 def _by_window(block: Block, offsets: range, size: int) -> Iterator[range]:
@@ -111,7 +129,7 @@ def _by_window(block: Block, offsets: range, size: int) -> Iterator[range]:
 
 def _spans(
     store: Store, units: Collection[Unit], write: bool
-) -> Iterator[tuple[Unit, range, dict[str, Tensor]]]:
+) -> Iterator[tuple[Unit, range, dict[str, Stored]]]:
     streamed = {}
     for unit in sorted(units, key=lambda unit: unit.index):
         slabs = unit_slabs(store, unit)
