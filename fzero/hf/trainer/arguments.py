@@ -8,6 +8,7 @@ from fzero import _transformers
 from fzero.comm import job
 from fzero.errors import FzeroError
 from fzero.hf.loading import PLACING_OPTIONS
+from fzero.hf.trainer.eight_bit import EIGHT_BIT
 
 _IN_LAYOUT = "the layout shards the model, so leave it out"
 _FULL_EVAL = "it would cast a whole model; bf16=True and fp16=True also apply to evaluation"
@@ -29,7 +30,7 @@ _REFUSED = {
     "activation_offloading": "it ends before fzero's backward begins; use gradient_checkpointing",
 }
 _DTYPES = {"no": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop")
+OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", "adagrad", "rmsprop", *EIGHT_BIT)
 
 
 def check_arguments(args: Any) -> None:

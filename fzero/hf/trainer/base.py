@@ -21,6 +21,7 @@ from fzero.hf.quantising import check_method, freeze_quantised
 from fzero.hf.trainer import checkpoints
 from fzero.hf.trainer.accelerator import adapt
 from fzero.hf.trainer.arguments import check_arguments, check_callbacks, compute_dtype
+from fzero.hf.trainer.eight_bit import eight_bit_optimizer
 from fzero.hf.trainer.groups import GroupedAccelerator, regroup
 from fzero.hf.trainer.layouts import Layout
 from fzero.hf.trainer.model import Settings, ShardedModel, is_hugging_face, make_whole
@@ -260,6 +261,10 @@ class ShardedTrainer(Trainer):
         folder = os.path.join(self._get_output_dir(trial), name)
         checkpoints.on_first_rank(partial(checkpoints.remove_stale, folder, only_model=only_model))
         super()._save_checkpoint(model, trial)
+
+    @staticmethod
+    def get_optimizer_cls_and_kwargs(args: Any, model: Any = None) -> tuple[Any, Any]:
+        return eight_bit_optimizer(args) or Trainer.get_optimizer_cls_and_kwargs(args, model)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         checkpoints.save_training(output_dir, self._fzero_model(), self.optimizer, self.lr_scheduler)

@@ -2,12 +2,15 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fzero.errors import FzeroError
+from fzero.hf.trainer.eight_bit import AdamW8bit, Lion8bit
+from fzero.optim.aliases import lion
 from fzero.optim.torch_rule import from_torch
 from fzero.transforms.hyperparams import Hyperparam
 from fzero.transforms.optimizers import adam, adamw, sgd
@@ -19,6 +22,8 @@ _FUSED: dict[type, Callable[..., Transform]] = {
     torch.optim.AdamW: adamw,
     torch.optim.Adam: adam,
     torch.optim.SGD: sgd,
+    AdamW8bit: partial(adamw, state_dtype=torch.int8),
+    Lion8bit: lambda lr, betas, weight_decay: lion(lr, betas[0], betas[1], torch.int8, weight_decay),
 }
 _MECHANICS = ("params", "foreach", "fused", "capturable", "differentiable")  # they do not change the maths
 # What torch's schedulers note in a group, and labels.

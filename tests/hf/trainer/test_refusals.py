@@ -64,7 +64,7 @@ def test_bad_calls(kind, layout, message):
 
 def check_arguments(folder):
     kind, model = hf.sharded(Trainer, STAGE_3), load(saved(folder))
-    refused = dict.fromkeys(arguments._REFUSED, True) | {"optim": "paged_adamw_8bit"}
+    refused = dict.fromkeys(arguments._REFUSED, True) | {"optim": "ademamix_8bit"}
     for name, value in (refused | {"debug": ["underflow_overflow"], "mixed_precision": "fp8"}).items():
         args = runs.arguments(folder)
         setattr(args, name, value)  # some would need other packages to be constructed
