@@ -24,11 +24,16 @@ from fzero_kernels.ops import stand_in
 
 TOKENS = 8  # so few that activations do not show
 STEPS = 3
+PRECISIONS = ("float32", "bfloat16", "7-bytes")
 
 
 def chain(stage, dtype):
-    precision = fz.mixed_precision(getattr(torch, dtype))
-    return fz.chain(precision, fz.clip(1.0), fz.adamw(1e-4), fz.shard_optimizer(fz.zero(stage)))
+    if dtype == "7-bytes":
+        precision = fz.mixed_precision(torch.bfloat16, master_bits=24, grad_dtype=torch.bfloat16)
+        optimizer = fz.adamw(1e-4, state_dtype=torch.int8)
+    else:
+        precision, optimizer = fz.mixed_precision(getattr(torch, dtype)), fz.adamw(1e-4)
+    return fz.chain(precision, fz.clip(1.0), optimizer, fz.shard_optimizer(fz.zero(stage)))
 
 
 def gpt(width, layers, vocab=256):
@@ -149,7 +154,7 @@ def main():
     )
     real.add_argument("--width", type=int, default=768)
     real.add_argument("--layers", type=int, default=12)
-    real.add_argument("--dtypes", nargs="+", choices=("float32", "bfloat16"), default=("float32", "bfloat16"))
+    real.add_argument("--dtypes", nargs="+", choices=PRECISIONS, default=PRECISIONS[:2])
     real.set_defaults(run=measured)
     fake = commands.add_parser("scale", help="the host's work in a step of a 70B job, by world size")
     fake.add_argument("--worlds", type=int, nargs="+", default=(8, 1024))
