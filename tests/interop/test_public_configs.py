@@ -32,7 +32,8 @@ def train(path, folder):
     model, tokens = ref.LM(), ref.tokens(0)
     params, apply = fz.from_module(model)
     state = fz.init(config.tx, params, device="cpu")
-    batch = fz.Microbatches(list(ref.mine(tokens).chunk(min(2, config.accumulation_steps))))
+    own = tokens if fz.data_shard(config.tx)[1] == 1 else ref.mine(tokens)  # a tensor axis shares its batch
+    batch = fz.Microbatches(list(own.chunk(min(2, config.accumulation_steps))))
     norms = []
     with config.monitor as monitor:
         step = monitor.watch(

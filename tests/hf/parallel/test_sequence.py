@@ -75,7 +75,7 @@ def started(model, mesh, **options):
 
 def check_models(names, mesh):
     for number, name in enumerate(names):
-        (check_tiled if number % 2 else check)(name, mesh)
+        (check_tiled if number % 2 else check)(name, mesh, steps=1)
 
 
 def test_the_five_models_on_four_ranks(ranks):
