@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fzero._torch import untraced
 from fzero.collectives.functions import all_gather, axis_size
 from fzero.errors import FzeroError
-from fzero.hf.parallel.tiled import _GIVEN
+from fzero.hf.parallel.tiled import GIVEN
 from fzero.nn.libraries import is_pretrained
 from fzero.params.context import current_context
 from fzero.storage.device import seeded_torch
@@ -52,7 +52,7 @@ def _compare(axis: str, model: nn.Module, args: tuple[Any, ...], kwargs: dict[st
     context = current_context()
     if context is None or context.views[0].bindings.training or axis_size(axis) == 1:
         return
-    if _GIVEN in kwargs:  # one tile of a tiled loss, which is this rank's own
+    if GIVEN in kwargs:  # one tile of a tiled loss, which is this rank's own
         return
     inputs = [x for x in (*args, *map(kwargs.get, sorted(kwargs))) if isinstance(x, Tensor) and not x.is_meta]
     digests = all_gather(torch.tensor([_digest(inputs)], device="cpu"), axis)

@@ -33,7 +33,7 @@ from fzero.hf.parallel.sequence import TAKES_PART
 from fzero.hf.parallel.ulysses import Cut
 
 # Keywords that the model hands on to its backbone and to its loss function.
-_CALL, _GIVEN = "fzero_call", "fzero_given"
+_CALL, GIVEN = "fzero_call", "fzero_given"
 _keeps_logits = ContextVar("keeps_logits", default=False)
 
 
@@ -71,7 +71,7 @@ class _Call:
 
     def logits(self, rows: Tensor) -> Tensor:
         tokens = rows.new_zeros((1, len(rows)), dtype=torch.int64)  # some models read their number
-        return self.forward(input_ids=tokens, return_dict=True, **{_GIVEN: _Hidden(rows[None])}).logits[0]
+        return self.forward(input_ids=tokens, return_dict=True, **{GIVEN: _Hidden(rows[None])}).logits[0]
 
 
 def tile_loss(model: nn.Module, sequence: str | None) -> None:
@@ -112,8 +112,8 @@ def _model_forward(
 
 
 def _backbone_forward(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if _GIVEN in kwargs:
-        return kwargs[_GIVEN]
+    if GIVEN in kwargs:
+        return kwargs[GIVEN]
     if (call := kwargs.pop(_CALL, None)) is None:
         return own(*args, **kwargs)
     outputs = own(*args, **kwargs | ({TAKES_PART: True} if call.sequence else {}))
@@ -178,8 +178,8 @@ def _objection(model: Any) -> str | None:
 
     _surround_backbone(model)
     model.loss_function = loss
-    outputs = model(input_ids=tokens, labels=tokens, return_dict=True, **{_GIVEN: _Hidden(hidden)})
-    if _GIVEN not in seen:
+    outputs = model(input_ids=tokens, labels=tokens, return_dict=True, **{GIVEN: _Hidden(hidden)})
+    if GIVEN not in seen:
         return "it does not hand its keywords to its loss_function"
     if seen["labels"] is not tokens or seen["logits"] is not outputs.logits:
         return "it changes the labels or the logits for its loss"
