@@ -76,11 +76,12 @@ class Elements:
         dtype = self.dtypes[name]
         if dtype.itemsize >= 4:
             return self.write(name, value)
-        dropped = self._dropped(name)
-        noise = self._noise if dropped == CODE_DROPS else self._noise & (1 << dropped) - 1
         if not dtype.is_floating_point:  # a NaN among moments also reaches the weight, which keeps it
-            return self._encode(name, self.bits(value) + noise, self.low(noise) & 3)
-        bits = self.bits(self.quiet(value))
+            return self._encode(name, self.bits(value) + self._noise, self.low(self._noise) & 3)
+        bits, dropped = self.bits(self.quiet(value)), self._dropped(name)
+        noise = (self._noise if self.has(extras_of(name)) else self._turns >> 32 - dropped) & (
+            1 << dropped
+        ) - 1
         if dtype == torch.bfloat16:
             return self._encode(name, bits + noise, 0)
         # float16's subnormals are spaced like its least normal numbers, so they are rounded among those.
@@ -97,13 +98,21 @@ class Elements:
 
     @cached_property
     def _noise(self) -> Any:
-        """An element's random bits, for all its lists: a hash of its block, flipped by one of its lane."""
+        """An element's random bits for its encoded lists: a hash of its block, flipped by one of its lane."""
+        mask = (1 << CODE_DROPS) - 1
+        return (self._hash(self.step) & mask) ^ (self.lane() * GOLDEN >> 13 & mask)
+
+    @cached_property
+    def _turns(self) -> Any:
+        """For its 16-bit lists: a random start, and then even strides, so that errors cancel in time."""
+        return self._hash(self.step * 0) + self.step * GOLDEN + self.lane() * GOLDEN
+
+    def _hash(self, step: Any) -> Any:
         key, block, offset, gaps = self.place()
         in_leaf = block + offset
         for run, gap in gaps:
             in_leaf = in_leaf + block // run * gap
-        mask = (1 << CODE_DROPS) - 1
-        return (mix(mix(key + self.step * GOLDEN) ^ in_leaf) & mask) ^ (self.lane() * GOLDEN >> 13 & mask)
+        return mix(mix(key + step * GOLDEN) ^ in_leaf)
 
     def _encode(self, name: str, bits: Any, quarters: Any) -> Any:
         """Cuts off the bits that the list lacks. All else is done on int16, of which a vector holds more.

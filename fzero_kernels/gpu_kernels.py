@@ -33,6 +33,7 @@ class Spot(NamedTuple):
     elements: Any
     rows: Any
     noise: Any
+    turns: Any
 
 
 @triton.jit
@@ -89,9 +90,9 @@ def _mix(h):
 
 @triton.jit
 def _spot(number, place, k):
-    """The chunk's run `number` of 1,024 elements. The noise is that of `encodings.Elements`."""
+    """The chunk's run `number` of 1,024 elements. The random bits are those of `encodings.Elements`."""
     lanes, rows = tl.arange(0, BLOCK), number * ROWS + tl.arange(0, ROWS)
-    noise = lanes
+    noise, turns = lanes, lanes
     if len(place) > 0:
         block = place[1] + rows
         in_leaf = block + place[2]
@@ -99,7 +100,8 @@ def _spot(number, place, k):
             in_leaf += block // place[gap] * place[gap + 1]
         by_row = _mix(_mix(place[0] + k.step.to(tl.int32) * GOLDEN) ^ in_leaf)
         noise = (_spread(by_row) ^ ((lanes % ROW * GOLDEN) >> 13)) & (CODE_UNIT - 1)
-    return Spot(number * BLOCK + lanes, rows, noise)
+        turns = _spread(_mix(_mix(place[0]) ^ in_leaf)) + (k.step.to(tl.int32) + lanes % ROW) * GOLDEN
+    return Spot(number * BLOCK + lanes, rows, noise, turns)
 
 
 @triton.jit
@@ -175,11 +177,11 @@ def _keep(pair, at, mask, value):
         value = _encode(pair, at, mask, _bits(value) + noise, noise & 3)
     else:
         if values.dtype.element_ty == tl.bfloat16:
-            value = _floats((_bits(value) + (at.noise & 0xFFFF)) & -0x10000)
+            value = _floats((_bits(value) + ((at.turns >> 16) & 0xFFFF)) & -0x10000)
         elif values.dtype.element_ty == tl.float16:
             bits = _bits(value)
             lift = _floats(((bits >> 31 << 31) | HALF_NORMAL) & (((bits & 0x7FFFFFFF) - HALF_NORMAL) >> 31))
-            value = _floats((_bits(value + lift) + (at.noise & 0x1FFF)) & -0x2000) - lift
+            value = _floats((_bits(value + lift) + ((at.turns >> 19) & 0x1FFF)) & -0x2000) - lift
         value = _write(values, at.elements, mask, value)
     return value
 

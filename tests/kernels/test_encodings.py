@@ -128,7 +128,9 @@ def test_stochastic_rounding_keeps_the_mean_over_positions_and_over_steps(target
         )
         assert set(ups.unique().tolist()) == {0, 1}
         assert ups.mean().item() == pytest.approx(1 / 16, abs=0.008)
-        assert (ups[:-1] * ups[1:]).mean().item() == pytest.approx(1 / 256, abs=0.003)
+        # Encoded steps are independent. Those of 16 bits stride, so that no rare event comes twice in a row.
+        twice = (ups[:-1] * ups[1:]).mean().item()
+        assert twice == pytest.approx(1 / 256 if form in FORMATS else 0, abs=0.003)
 
 
 @pytest.mark.parametrize(("form", "low"), [("signed", 2.0**-10), ("unsigned", 2.0**-20)])
