@@ -4,12 +4,11 @@
 
 Both sides compute in bf16, from the same weights, batches and dropout. The text is the prose of Python's help
 topics, of which every tenth paragraph is held out. Runs that the JSON file already holds are not repeated.
-It fails if a model's last losses, averaged over its seeds, differ by more than 1%.
+It fails if the last losses of any pair differ by more than 1%.
 """
 
 import argparse
 import json
-import statistics
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -91,8 +90,8 @@ def train(name, task, seed, state_name):
     return curve
 
 
-def compare(label, seeds):
-    wide, narrow = (statistics.mean(runs[each][-1][1] for runs in seeds) for each in STATES)
+def compare(label, runs):
+    wide, narrow = (runs[each][-1][1] for each in STATES)
     print(
         f"{label}: {wide:.4f} with fp32 state, {narrow:.4f} in 7 bytes, {narrow / wide - 1:+.2%}", flush=True
     )
@@ -138,8 +137,7 @@ def main(argv=None):
                 runs[state_name] = train(name, TASKS[name], seed, state_name)
                 if args.json:
                     args.json.write_text(json.dumps(curves))
-            compare(f"{name}, seed {seed}", [runs])
-        gaps.append(compare(f"{name}, mean", curves[name].values()))
+            gaps.append(compare(f"{name}, seed {seed}", runs))
     if args.svg:
         draw({name: curves[name] for name in args.models}, args.svg)
     return int(max(map(abs, gaps)) > TOLERANCE)
