@@ -107,7 +107,7 @@ def plain(model, work):
     return torch_step(model, optimizer, work, autocast=work.dtype != "fp32")
 
 
-def fzero(model, work, stage, *, fp32_grads=False, **settings):
+def fzero(model, work, stage, *, fp32_grads=False, reproducible=False, **settings):
     """fzero's defaults, but that in bf16 the gradients are bf16 too, as all peers send them."""
     dtype, device = DTYPES[work.dtype], next(model.parameters()).device
     tx = fz.chain(
@@ -115,6 +115,7 @@ def fzero(model, work, stage, *, fp32_grads=False, **settings):
         * (dtype != torch.float32),
         fz.accumulate(work.accumulate),
         *[fz.clip(work.clip)] if work.clip else [],
+        *[fz.reproducible()] * reproducible,
         fz.adamw(**ADAMW),
         fz.shard_optimizer(fz.zero(stage), **settings),
     )

@@ -37,6 +37,7 @@ try:
         capture_update,
         chain,
         merge_buffers,
+        reproducible,
         skip_limit,
     )
     from fzero.transforms.rules import clip, ema, muon
@@ -76,9 +77,11 @@ __all__ = [
     "apply_gradients",
     "capture_update",
     "chain",
+    "check_replicas",
     "clip",
     "collectives",
     "data_shard",
+    "digest",
     "elementwise",
     "ema",
     "evaluate",
@@ -104,6 +107,7 @@ __all__ = [
     "plan",
     "rank",
     "rechain",
+    "reproducible",
     "resume",
     "rule",
     "save",
@@ -120,7 +124,9 @@ __all__ = [
 # These load on first use: the core never imports them, and `import fzero` stays quick.
 _LAZY = {
     "aggregate": "fzero.checkpoint",
+    "check_replicas": "fzero.checkpoint.digests",
     "collectives": "fzero.collectives",
+    "digest": "fzero.checkpoint.digests",
     "export": "fzero.checkpoint.export",
     "extras": "fzero.extras",
     "from_deepspeed": "fzero.interop",
@@ -136,6 +142,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from fzero import collectives, extras, optim
     from fzero.checkpoint import aggregate, load, resume, save
+    from fzero.checkpoint.digests import check_replicas, digest
     from fzero.checkpoint.export import export
     from fzero.interop import from_deepspeed, from_ort
     from fzero.optim.torch_rule import from_torch

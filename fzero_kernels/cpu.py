@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fzero_kernels import cpu_compiler, formulas
+from fzero_kernels import cpu_compiler, exact, formulas
 from fzero_kernels.encodings import in_blocks
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
 from fzero_kernels.lists import Chunks, TensorList, address, chunk_places, chunks_of
@@ -44,6 +44,8 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
         _sweep(compiled, first.numel, len(partial), [*pointers, counts, owners, *tables])
     if not kernel.sums:
         return None
+    if first.exact:
+        return exact.by_owner(torch.from_numpy(partial), torch.from_numpy(chunks.owners), len(first))
     totals = [np.bincount(chunks.owners, column, len(first)) for column in partial.T]
     return torch.from_numpy(np.stack(totals, 1))
 

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fzero_kernels import exact
 from fzero_kernels.encodings import extras_of, in_blocks
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
 from fzero_kernels.lists import Chunks, TensorList, address, chunk_places, chunks_of, place_rows, widest_dtype
@@ -104,6 +105,8 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
                 width,
             ),
         )
+        if partial is not None and first.exact:
+            return exact.by_owner(partial, chunks.owners, len(first))
         if kernel.sums:
             _launch(
                 gpu_kernels.add_chunks, (len(first), kernel.sums), partial, chunks.bounds, totals, kernel.sums
@@ -193,7 +196,7 @@ def _on_device(
     capturing = tensors.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     upload = tensors.tables.get(name)
     if upload is None:
-        key = (identify(), tensors.sizes, tensors.dtype, tensors.device)
+        key = (identify(), tensors.sizes, tensors.dtype, tensors.device, tensors.exact)
         known = _RECENT.pop(key, None)
         upload = known or _upload(columns(), tensors.device, capturing)
         # A copy made during capture has not run yet, so nothing outside the graph may rely on it.

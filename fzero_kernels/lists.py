@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fzero_kernels.encodings import BLOCK
+from fzero_kernels.exact import LIMBS, RUN
 
 _FUSED_DTYPES = frozenset({torch.float32, torch.bfloat16, torch.float16})
 # By the dtype of an encoded tensor's values: that of its extras, and how many elements share one.
@@ -155,6 +156,9 @@ class TensorList(Sequence[Tensor]):
     The tensors may all be `Encoded`. `places` count in the first list of a call, and have one `Place` for
     each tensor. Without them, each tensor is a whole, and its key is its index.
 
+    If all lists of a call are `exact`, each sum gains a last dimension, over which it is to be summed. Before
+    that, the sums of parts that start at multiples of 1,024 add up to that of the whole, to the bit.
+
     >>> from fzero_kernels import TensorList, sum_squares
     >>> grads = TensorList([torch.ones(3), torch.ones(2, 2)])
     >>> sum_squares(grads).tolist()
@@ -167,6 +171,7 @@ class TensorList(Sequence[Tensor]):
         *,
         name: str = "tensors",
         places: Iterable[Place] | None = None,
+        exact: bool = False,
     ) -> None:
         if tensors is None or isinstance(tensors, Tensor | Encoded):
             raise ValueError(
@@ -174,9 +179,12 @@ class TensorList(Sequence[Tensor]):
             )
         self._given = self._tensors = tuple(map(as_real, tensors))
         self.extras: TensorList | None = None
+        self.exact = exact
         if self._given and all(isinstance(each, Encoded) for each in self._given):
             self._tensors = tuple(each.values for each in self._given)
-            self.extras = _Extras((each.extras for each in self._given), name=f"the extras of {name}")
+            self.extras = _Extras(
+                (each.extras for each in self._given), name=f"the extras of {name}", exact=exact
+            )
         first = self._tensors[0] if self._tensors else None
         self.dtype = getattr(first, "dtype", torch.float32)
         self.device = getattr(first, "device", torch.device("cpu"))
@@ -228,7 +236,7 @@ class TensorList(Sequence[Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must find its own addresses, or it would write to the original's tensors.
-        return partial(TensorList, places=self._places), (self._given,)
+        return partial(TensorList, places=self._places, exact=self.exact), (self._given,)
 
 
 class _Extras(TensorList):
@@ -254,6 +262,8 @@ def matched(**lists: Sequence[Tensor | Encoded] | None) -> dict[str, TensorList]
                 f"{name}[{i}] has {other.sizes[i]} elements, but {lead}[{i}] has {first.sizes[i]}; "
                 "pass the lists in the same order"
             )
+        if other.exact != first.exact:
+            raise ValueError(f"only one of {lead} and {name} is exact; make all lists of a call alike")
         if other.device != first.device:
             raise ValueError(f"{name} is on {other.device}, but {lead} is on {first.device}; use one device")
     return prepared
@@ -285,13 +295,18 @@ def block_of(tensors: TensorList) -> int:
     return BLOCK if tensors.dtype == torch.int16 else 1
 
 
+def shape_of_sums(tensors: TensorList, count: int) -> tuple[int, ...]:
+    return (len(tensors), count, LIMBS) if tensors.exact else (len(tensors), count)
+
+
 def stored(tensors: TensorList, index: int) -> Tensor:
     """The tensor itself, or if it is encoded its values."""
     return tensors._tensors[index]
 
 
 def chunks_of(tensors: TensorList, length: int) -> Chunks:
-    """For a call whose tensors are cut into runs of `length` elements."""
+    """For a call whose tensors are cut into runs of `length` elements, unless it is exact."""
+    length = RUN if tensors.exact else length
     return cut(tensors.addresses, tensors.sizes, tensors.dtype.itemsize, length // block_of(tensors))
 
 
@@ -310,7 +325,7 @@ def place_rows(tensors: TensorList) -> Any:
 
 def chunk_places(tensors: TensorList, length: int) -> Any:
     """`place_rows`, with a row for each of `chunks_of`."""
-    chunks = cut([0] * len(tensors), tensors.sizes, 1, length)
+    chunks = cut([0] * len(tensors), tensors.sizes, 1, RUN if tensors.exact else length)
     rows = place_rows(tensors)[chunks.owners]
     rows[:, 1] += chunks.addresses // BLOCK
     return rows

@@ -14,7 +14,7 @@ from torch import Tensor
 from fzero_kernels import formulas
 from fzero_kernels.encodings import extras_of
 from fzero_kernels.formulas import Hyper, Kernel, Scalar
-from fzero_kernels.lists import Encoded, TensorList, as_real, fusable, matched, widest_dtype
+from fzero_kernels.lists import Encoded, TensorList, as_real, fusable, matched, shape_of_sums, widest_dtype
 
 Backend = Literal["cpu", "triton", "torch"] | None
 Tensors = Sequence[Tensor | Encoded]
@@ -41,7 +41,7 @@ def sum_squares(tensors: Tensors, *, backend: Backend = None) -> Tensor:
     [25.0, inf]
     """
     lists = {"grads": matched(tensors=tensors)["tensors"]}
-    return _run(Kernel(formulas.squares, sums=1), lists, Hyper(), backend).view(-1)
+    return _run(Kernel(formulas.squares, sums=1), lists, Hyper(), backend).squeeze(1)
 
 
 def norm(tensors: Tensors, *, backend: Backend = None) -> tuple[Tensor, Tensor]:
@@ -335,7 +335,9 @@ def _run(
 ) -> Any:
     first = next(iter(lists.values()))
     if not first.numel:
-        return torch.zeros(len(first), kernel.sums, dtype=widest_dtype(first.device), device=first.device)
+        return torch.zeros(
+            shape_of_sums(first, kernel.sums), dtype=widest_dtype(first.device), device=first.device
+        )
     for name, value in zip(_HYPER_NAMES, hyper, strict=True):
         _check_scalar(name, value, first.device)
     lists = lists | {extras_of(name): each.extras for name, each in lists.items() if each.extras}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fzero_kernels import formulas
 from fzero_kernels.encodings import BLOCK, Elements
+from fzero_kernels.exact import RUN, by_owner
 from fzero_kernels.formulas import Coefficients, Hyper, Kernel, Scalar
 from fzero_kernels.lists import TensorList, block_of, place_rows, stored, widest_dtype
 
@@ -82,7 +83,8 @@ class _Tensors(Elements):
         return 1.0 if self.ratios is None else self.ratios[self.index].to(self.dtype)
 
     def sum_squares(self, *values: Tensor) -> None:
-        self.sums.extend(_tree_sum(value.to(widest_dtype(value.device)).square()) for value in values)
+        add = _exact_sum if self._first.exact else _tree_sum
+        self.sums.extend(add(value.to(widest_dtype(value.device)).square()) for value in values)
 
     def _integers(self, name: str) -> Tensor:
         flat = self.read(name)
@@ -103,6 +105,13 @@ def _tree_sum(values: Tensor, width: int = 4096) -> Tensor:
     while len(values) > width:
         values = torch.nn.functional.pad(values, (0, -len(values) % width)).view(-1, width).sum(1)
     return values.sum()
+
+
+def _exact_sum(values: Tensor) -> Tensor:
+    rows = torch.nn.functional.pad(values, (0, -len(values) % RUN)).view(-1, RUN)
+    while rows.shape[1] > 1:  # in halves, as the order of torch's own sum may depend on the number of rows
+        rows = torch.add(*rows.chunk(2, dim=1))
+    return by_owner(rows, rows.new_zeros(len(rows)), 1)[0, 0]
 
 
 def _on(device: torch.device, value: Scalar, dtype: torch.dtype) -> Tensor:
@@ -131,7 +140,7 @@ def run(kernel: Kernel, lists: dict[str, TensorList], hyper: Hyper, ratios: Tens
     step = k.step.int()
     for index in range(len(first)):
         kernel.formula(_Tensors(lists, dtypes, index, dtype, step, skip, ratios, sums), k, kernel.variant)
-    return torch.stack(sums).view(-1, kernel.sums).masked_fill(skip, 0) if kernel.sums else None
+    return torch.stack(sums).unflatten(0, (-1, kernel.sums)).masked_fill(skip, 0) if kernel.sums else None
 
 
 def scale_into(dst: Tensor, src: Tensor, weight: Scalar, add: bool) -> None:

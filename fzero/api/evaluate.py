@@ -2,9 +2,9 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,8 +15,10 @@ from fzero.comm.calls import Call, collective
 from fzero.errors import FzeroError
 from fzero.grads.batch import Microbatches, arguments_to_device, split_any, to_device
 from fzero.grads.containers import map_tensors
-from fzero.grads.loss import LossSums, read_loss
+from fzero.grads.loss import loss_sums, read_loss
+from fzero.grads.numbering import Numbering, check_fixed, isolated
 from fzero.grads.partners import align
+from fzero.lowering.plan import Plan
 from fzero.params.context import CallContext, current_context, states_in, stores_in
 from fzero.params.dtype_hint import dtype_hint
 from fzero.state.store import Store
@@ -121,50 +123,68 @@ def mean_loss(
     (tensor(0.7500), None)
     """
     control, store = control_of([state]), store_of(state)
-    plan, numbers = store.plan, itertools.count()
-    sums = LossSums(store.device, repeats=plan.data_grid.block > 0)
-    key = (store.history.seed, store.history.calls, plan.data_grid.replica, "eval")
+    plan, sums = store.plan, loss_sums(store)
+    key = (
+        store.history.seed,
+        store.history.calls,
+        0 if plan.reproducible else plan.data_grid.replica,
+        "eval",
+    )
 
-    def run(microbatches: Iterable[Any], filler: bool, params: Any, *args: Any) -> None:
+    def run(work: _Round, params: Any, *args: Any) -> None:
         context = current_context()
         assert context is not None
         meetings = context.meetings()
-        meetings.microbatch, meetings.filler = -1, filler
-        for part in microbatches:
+        meetings.microbatch, meetings.filler = -1, work.filler
+        for number, part in work.numbered:
             meetings.microbatch += 1
             part = to_device(part, store.device, plan.precision.batch_dtype)
             own = context.views[0].params()  # new containers, as in a step
-            with seeded(store.device, (*key, next(numbers))):  # not the loader: its draws are its own
+            with (
+                isolated(context, part) if plan.reproducible else nullcontext(part) as part,
+                seeded(store.device, (*key, number)),  # not the loader: its draws are its own
+            ):
                 loss = read_loss(loss_fn(own, part, *args), store.device)
-            if not filler:
-                sums.add(loss)
+            if not work.filler:
+                sums.add(loss, number)
 
     args = arguments_to_device(args, store.device)
     open_call(control, [store, *stores_in(args)], nests=not _needs_all_ranks(state, args))
-    for microbatches, filler in _rounds(store, _microbatches(batches, plan.recipe.get(Accumulate).k)):
-        _evaluate(partial(run, microbatches, filler), store, args, gather_once=False, in_round=True)
+    for work in _rounds(store, batches):
+        _evaluate(partial(run, work), store, args, gather_once=False, in_round=True)
     if not control.vote(aux=sums.digest)["aux"].agreed:
         sums.agree_on_aux(control)
-    store.topology.world.all_reduce(totals := sums.vector)()
-    return sums.results(totals, sums.merged(store.topology.world, control), store.plan.report_dtype)
+    return sums.results(sums.over_ranks(store.topology.world, control), plan.report_dtype)
 
 
-def _microbatches(batches: Iterable[Any], k: int) -> Iterator[Any]:
+class _Round(NamedTuple):
+    numbered: Iterable[tuple[int, Any]]  # microbatches
+    filler: bool = False
+
+
+def _rounds(store: Store, batches: Iterable[Any]) -> Iterator[_Round]:
+    """One round holds all microbatches, unless the ranks must agree on each batch or microbatch."""
+    plan, control, split = store.plan, store.topology.control, _split(store.plan, batches)
+    microbatches, done = itertools.chain.from_iterable(split), 0
+    if not (plan.split_axes or plan.reproducible):
+        yield _Round(enumerate(microbatches))
+        return
+    while True:
+        with control.together():
+            own = next(split, None) if plan.reproducible else list(itertools.islice(microbatches, 1)) or None
+        if not control.vote(more=own is not None)["more"].high:
+            return
+        aligned = align(store.topology, own or [], read_devices=True)
+        numbering = Numbering(aligned.counts, control.rank)
+        numbers = [done + number for number in numbering.own] if plan.reproducible else [done]
+        yield _Round(zip(numbers, aligned.microbatches, strict=False), filler=not own)
+        done += numbering.total
+
+
+def _split(plan: Plan, batches: Iterable[Any]) -> Iterator[list[Any]]:
     if isinstance(batches, Mapping | Tensor):
         raise FzeroError("mean_loss takes a loader or a list of batches; put one batch in a list")
     for batch in batches:
-        yield from split_any(batch, k) if isinstance(batch, Microbatches) else [batch]
-
-
-def _rounds(store: Store, microbatches: Iterator[Any]) -> Iterator[tuple[Iterable[Any], bool]]:
-    """The microbatches of each round, and whether they are fillers. Under a split, ranks go one by one."""
-    if not store.plan.split_axes:
-        yield microbatches, False
-        return
-    while True:
-        with store.topology.control.together():
-            own = list(itertools.islice(microbatches, 1))
-        aligned = align(store.topology, own, read_devices=True)
-        if not aligned.most:
-            return
-        yield aligned.microbatches, not own
+        if plan.reproducible:
+            check_fixed(batch)
+        yield split_any(batch, plan.recipe.get(Accumulate).k) if isinstance(batch, Microbatches) else [batch]

@@ -1,7 +1,7 @@
 """The step, and its two halves for custom loops."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, overload
 from weakref import WeakKeyDictionary
 
@@ -15,13 +15,15 @@ from fzero.errors import FzeroError
 from fzero.grads.backward import Backward
 from fzero.grads.batch import arguments_to_device, split
 from fzero.grads.handle import GradHandle, Outcome, write_gradients
+from fzero.grads.norms import rounded
+from fzero.grads.numbering import Numbering, check_fixed
 from fzero.grads.partners import align
 from fzero.layout.nodes import register_node
 from fzero.params.context import CallContext, stores_in
 from fzero.state.store import Store
 from fzero.state.train_state import TrainState, consume, store_of
 from fzero.transforms.precision import Precision
-from fzero.transforms.recipe import Accumulate, Recipe, Transform, recipe_of
+from fzero.transforms.recipe import Accumulate, Recipe, Reproducible, Transform, recipe_of
 from fzero.update.commit import Metrics, report, update
 from fzero.update.skips import judge
 
@@ -42,6 +44,8 @@ class _Chains:
             )
         if len({p.dtype for recipe in self.recipes if (p := recipe.get(Precision)).autocast}) > 1:
             raise FzeroError("chains that share a loss must autocast to one dtype; give them the same")
+        if len({Reproducible in recipe.settings for recipe in self.recipes}) > 1:
+            raise FzeroError("chains that share a loss must all have fz.reproducible(), or none of them")
         (self.k,) = counts
 
     def unpack(self, value: Any) -> list[Any]:
@@ -68,17 +72,23 @@ class _Chains:
         try:
             stores, others, microbatches = self.stores(states), stores_in(args), split(batch, self.k)
             args = arguments_to_device(args, stores[0].device)
+            if stores[0].plan.reproducible:
+                check_fixed(batch)
             stores = [store.copy() for store in stores] if copy else stores
         except Exception as raised:
             error = raised
         most = open_call(control, stores + others, len(microbatches), error)
-        real, topology = len(microbatches), stores[0].topology
+        real, topology, numbering = len(microbatches), stores[0].topology, None
+        if topology.plan.reproducible:
+            numbering = Numbering([count for (count,) in control.gather([real])], control.rank)
         if topology.plan.split_axes:
             # Reading a batch that lies on the device is a wait, which only the first step takes.
             microbatches, real, _ = align(topology, microbatches, read_devices=not topology.compared_batches)
             topology.compared_batches = True
         with torch.inference_mode(False), CallContext(stores, args, training=True) as context:
-            backward = Backward(context, lambda params, *rest: loss_fn(self.pack(params), *rest), most)
+            backward = Backward(
+                context, lambda params, *rest: loss_fn(self.pack(params), *rest), most, numbering
+            )
             return backward.run(microbatches, real)
 
     def commit(self, state: Any, handles: list[GradHandle], donate: bool) -> tuple[Any, Any]:
@@ -241,4 +251,5 @@ def apply_gradients(tx: Chains, state: Any, grads: Any, *, donate: bool = True) 
     open_call(control, stores, error=error)
     for handle in handles:
         handle.store.topology.world.all_reduce(handle.squares)()
+    handles = [replace(x, squares=rounded(x.store.plan, x.squares)) for x in handles]
     return chains.commit(state, handles, donate)

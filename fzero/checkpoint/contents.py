@@ -18,6 +18,11 @@ CHUNK_BYTES = 4 << 20  # Tensors move in runs of this size, so memory does not g
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+class Checksum(NamedTuple):
+    crc: int
+    nbytes: int
+
+
 @dataclass(frozen=True)
 class Piece:
     """The elements [start, stop) of a flattened tensor, which `rank` saved."""
@@ -29,6 +34,8 @@ class Piece:
     read: Callable[[int, int], torch.Tensor] = field(repr=False, compare=False)
     # Reads straight into host memory of the same dtype, where the format allows it.
     fill: Callable[[int, torch.Tensor], None] | None = field(default=None, repr=False, compare=False)
+    # Those that a manifest records for its bytes, in order.
+    checksums: Callable[[], list[Checksum]] = field(default=list, repr=False, compare=False)
 
 
 class Chunk(NamedTuple):

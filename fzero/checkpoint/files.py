@@ -14,13 +14,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from zlib_ng.zlib_ng import crc32  # zlib's checksum, several times as fast
 
+from fzero.checkpoint.contents import Checksum
 from fzero.errors import FzeroError
-
-try:
-    from zlib_ng.zlib_ng import crc32  # The same checksum, several times as fast.
-except ImportError:
-    from zlib import crc32  # type: ignore[assignment,unused-ignore]
 
 BLOCK_BYTES = 1 << 20
 DTYPES = {
@@ -150,6 +147,13 @@ def _bytes(flat: torch.Tensor) -> memoryview:
     return flat.detach().cpu().contiguous().view(torch.uint8).numpy().data
 
 
+def checksum(chunks: Iterable[torch.Tensor]) -> Checksum:
+    crc = nbytes = 0
+    for chunk in chunks:
+        crc, nbytes = crc32(_bytes(chunk), crc), nbytes + chunk.nbytes
+    return Checksum(crc, nbytes)
+
+
 def _checksums(data: memoryview, block: int) -> list[int]:
     return [crc32(data[at : at + block]) for at in range(0, len(data), block)]
 
@@ -160,6 +164,10 @@ class CheckedFile:
     def __init__(self, path: Path, record: dict[str, Any], block: int) -> None:
         self.path, self._record, self._block = path, record, block
         self._table: dict[str, Any] | None = None
+
+    def checksums(self, extent: Extent) -> list[Checksum]:
+        sizes = (min(self._block, extent.nbytes - at) for at in range(0, extent.nbytes, self._block))
+        return list(map(Checksum, extent.crc32, sizes))
 
     def _header(self) -> dict[str, Any]:
         """The file's own table of its tensors. The first call checks it, and the file's size."""

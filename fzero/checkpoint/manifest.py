@@ -210,9 +210,8 @@ def _piece(
     start, stop = record["start"], record["stop"]
     stored = shape if stop - start == math.prod(shape) else (stop - start,)
     extent = Extent(key, dtype, stored, record["offset"], record["crc32"])
-    return Piece(
-        record["rank"], start, stop, partial(file.read, name, extent), partial(file.fill, name, extent)
-    )
+    read, fill = partial(file.read, name, extent), partial(file.fill, name, extent)
+    return Piece(record["rank"], start, stop, read, fill, partial(file.checksums, extent))
 
 
 def inside(folder: Path, name: str, named_by: Path) -> Path:

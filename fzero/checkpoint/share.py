@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from fzero.checkpoint import files, live
-from fzero.checkpoint.contents import CHUNK_BYTES, runs
+from fzero.checkpoint.contents import CHUNK_BYTES, Checksum, runs
 from fzero.checkpoint.joining import Joiner
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
@@ -66,6 +66,12 @@ class Share:
             index: {**self._ranges[index], "file": name, **places[s.name]} for index, s in streams.items()
         }
         return {"files": {name: record}, "pieces": pieces, "samples": self._samples}
+
+    def checksums(self) -> dict[int, tuple[int, Checksum]]:
+        """By the tensor's place: the start of the range that `write` would write, and its checksum."""
+        sums = {i: (self._ranges[i]["start"], files.checksum(x.chunks)) for i, x in self._streams.items()}
+        self._joiner.finish()
+        return sums
 
     def manifest(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
         tensors = []

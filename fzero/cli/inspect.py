@@ -3,9 +3,10 @@
 import argparse
 import json
 
-from fzero.checkpoint import directory
+from fzero.checkpoint import digests, directory
 from fzero.checkpoint.contents import Checkpoint, Stored
 from fzero.checkpoint.formats import as_path, open_checkpoint, verify
+from fzero.errors import FzeroError
 
 HELP = "show what a checkpoint holds, and check it"
 
@@ -41,10 +42,18 @@ def _summary(checkpoint: Checkpoint) -> list[tuple[str, str]]:
         ("ranks", str(checkpoint.world_size)),
         ("optimizer", ", ".join(sorted(set(checkpoint.optimizers.values())))),
         ("counters", ", ".join(f"{name} {value}" for name, value in checkpoint.counters.items())),
+        ("digest", _digest(checkpoint)),
         ("elements", ", ".join(f"{count:,} {kind}" for kind, count in counts.items())),
         ("bytes", f"{sum(tensor.numel * tensor.dtype.itemsize for tensor in saved):,}"),
         ("extra", "" if checkpoint.extra is None else json.dumps(checkpoint.extra)),
     ]
+
+
+def _digest(checkpoint: Checkpoint) -> str:
+    try:
+        return digests.of_checkpoint(checkpoint)
+    except FzeroError as error:
+        return f"none: {error}"
 
 
 def _row(path: str, slots: dict[str, Stored]) -> tuple[str, ...]:

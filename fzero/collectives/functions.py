@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fzero._torch import untraced
 from fzero.comm import job
+from fzero.comm.calls import Call
 from fzero.comm.meetings import Label, Result, Wish
 from fzero.errors import FzeroError, check_count
 from fzero.params.context import CallContext, current_context
@@ -98,6 +99,11 @@ def _position(axis: str | None) -> tuple[int, int]:
     if axis is None and current_context() is None:
         return job.rank(), job.world_size()
     plan = _context().views[0].store.plan
+    if plan.reproducible and Call.current().name in ("step", "value_and_grad", "mean_loss"):
+        raise FzeroError(
+            "fz.reproducible() cannot serve a loss that uses fz.collectives or SyncBatchNorm, as its result "
+            "depends on the ranks; drop one or the other"
+        )
     if axis is not None and axis not in plan.mesh.names:
         raise FzeroError(
             f"the mesh has no axis {axis!r}, only {list(plan.mesh.names)}; name its axes with "

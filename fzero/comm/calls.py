@@ -43,6 +43,8 @@ Name = Literal[
     "Preemption.requested",
     "a collective in evaluate",
     "Eigenvalue",
+    "digest",
+    "check_replicas",
 ]
 NAMES: tuple[Name, ...] = get_args(Name)
 _PATIENCE = 5.0  # seconds that a second thread, or a rank that exits, waits to see whether all ranks do so

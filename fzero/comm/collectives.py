@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fzero.comm.transports import Transport
+from fzero.comm.transports import Transport, add_in_order
 from fzero.storage.mosaic import Mosaic
 from fzero.storage.slab import Wait, no_wait
 
@@ -83,6 +83,15 @@ class Group:
         if self.alone:
             return no_wait if out is None else lambda: out.copy_(whole)
         return self._use("reduce_scatter", whole).reduce_scatter(whole, out, scratch)
+
+    def fold_scratch_size(self, whole: Tensor) -> int:
+        return len(whole) if self._transport and self._transport.folds_in_scratch(whole.nbytes) else 0
+
+    def fold(self, whole: Tensor, total: Tensor, scratch: Tensor, add: bool) -> Wait:
+        """A `reduce_scatter` that adds in the order of the ranks, with `add` on to what `total` holds."""
+        if self.alone:
+            return lambda: add_in_order(total, [whole], add)
+        return self._use("reduce_scatter", whole).fold(whole, total, scratch, add)
 
     def all_to_all(self, sent: Tensor, sent_sizes: list[int], sizes: list[int]) -> Tensor:
         """Sends the next `sent_sizes[r]` elements to rank r, and returns `sizes[r]` from each. It blocks."""

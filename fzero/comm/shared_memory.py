@@ -14,7 +14,7 @@ from fzero.comm import job
 from fzero.comm.channel import Channel
 from fzero.comm.reader import Reader
 from fzero.comm.signals import Signals
-from fzero.comm.transports import Pairwise
+from fzero.comm.transports import Pairwise, add_in_order
 from fzero.errors import FzeroError
 from fzero.storage.arena import Address, PeerArena, Place, open_peer, own_arena
 from fzero.storage.device import HOST
@@ -118,6 +118,19 @@ class SharedMemory(Pairwise):
             target = total if out is None else out
             for other in others:
                 total = torch.add(total, self._shard(other, self.rank), out=target)
+
+        return self._share(whole, read)
+
+    def folds_in_scratch(self, nbytes: int) -> bool:
+        return nbytes < self._least
+
+    def fold(self, whole: Tensor, total: Tensor, scratch: Tensor, add: bool) -> Wait:
+        if whole.nbytes < self._least:
+            return super().fold(whole, total, scratch, add)
+
+        def read(own: Tensor, others: list[Tensor]) -> None:
+            by_rank = dict(zip([self.rank, *self._peers()], [own, *others], strict=True))
+            add_in_order(total, [self._shard(by_rank[rank], self.rank) for rank in range(self.size)], add)
 
         return self._share(whole, read)
 

@@ -67,6 +67,19 @@ class Transport:
             return no_wait  # that backend makes up what arrives from what is sent
         return self._start(dist.all_to_all_single, received, sent, sizes, sent_sizes)
 
+    def folds_in_scratch(self, nbytes: int) -> bool:
+        return True
+
+    def fold(self, whole: Tensor, total: Tensor, scratch: Tensor, add: bool) -> Wait:
+        sizes = [len(total)] * self.size
+        arrived = self.all_to_all(scratch, whole, sizes, sizes)
+
+        def wait() -> None:
+            arrived()
+            add_in_order(total, scratch.split(sizes), add)
+
+        return wait
+
     def _start(self, collective: Callable[..., object], *args: object) -> Wait:
         return partial(self._channel.wait, self._work(collective, *args))
 
@@ -129,6 +142,18 @@ class Pairwise(Transport):
             group = self._groups[peer > self.rank]
             works.append(self._channel.start(group, partial(group.send, [part], peer, 0)))
         return lambda: list(map(self._channel.wait, works))
+
+
+def add_in_order(total: Tensor, terms: Sequence[Tensor], add: bool) -> None:
+    """Rounds to the dtype of `total` after each term."""
+    if not add and len(terms) > 1 and terms[0].dtype == total.dtype:
+        torch.add(terms[0], terms[1], out=total)  # which saves a pass
+        terms = terms[2:]
+    elif not add:
+        total.copy_(terms[0])
+        terms = terms[1:]
+    for term in terms:
+        total.add_(term)
 
 
 def choose(device_type: str, ranks: int) -> type[Transport]:

@@ -1,9 +1,10 @@
 """Gives each rank its share of each global batch, and resumes at any world size."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from fzero.errors import FzeroError, check_count
 from fzero.extras.workers import start_workers
 from fzero.grads.batch import Microbatches
 from fzero.grads.rows import Splitter
+from fzero.storage.device import HOST, seeded
 from fzero.transforms.recipe import Transform
 from fzero.transforms.sharding import data_shard
 
@@ -26,9 +28,12 @@ class Loader:
     Without `drop_last` every sample comes exactly once, so the last batch may be short, and empty on a rank.
 
     A rank's share is collated in one piece, and the step divides it by the chain's `accumulate(k)`. With
-    `accumulation_steps=k`, each microbatch is collated by itself instead. `rank` and `world_size` default to
-    the run's, or to `fz.data_shard(layout)`: pass the chain if it has a `Split`. `options` go to torch's
-    `DataLoader`, whose workers then survive SIGTERM and SIGUSR1.
+    `accumulation_steps=k`, each microbatch is collated by itself instead. With `microbatch_size`, the global
+    batch is cut into microbatches first, and those are dealt to the ranks in turn: they and their random
+    augmentation are then the same at every world size, as `fz.reproducible()` needs.
+
+    `rank` and `world_size` default to the run's, or to `fz.data_shard(layout)`: pass the chain if it has a
+    `Split`. `options` go to torch's `DataLoader`, whose workers then survive SIGTERM and SIGUSR1.
 
     >>> loader = fz.extras.Loader(range(7), 4, accumulation_steps=2, shuffle=False)
     >>> [[micro.tolist() for micro in batch] for batch in loader]
@@ -43,6 +48,7 @@ class Loader:
         batch_size: int,
         *,
         accumulation_steps: int | None = None,
+        microbatch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -58,7 +64,9 @@ class Loader:
         if taken := sorted(options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}):
             raise FzeroError(f"Loader: leave out {', '.join(taken)}; shuffle and seed set the order")
         self._batch_size = check_count("Loader", "batch_size", batch_size)
-        self._whole = accumulation_steps is None
+        if None not in (accumulation_steps, microbatch_size):
+            raise FzeroError("Loader: give accumulation_steps or microbatch_size, not both")
+        self._whole, self._deals = accumulation_steps is None, microbatch_size is not None
         parts = check_count("Loader", "accumulation_steps", 1 if self._whole else accumulation_steps)
         index, count = (job.rank(), job.world_size()) if layout is None else data_shard(layout)
         world_size = count if world_size is None else world_size
@@ -67,6 +75,8 @@ class Loader:
         if self._rank >= self._world_size:
             raise FzeroError(f"Loader: rank must be below world_size ({world_size}), not {self._rank}")
         self._micro_size = -(-self._batch_size // (self._world_size * parts))
+        if self._deals:
+            self._micro_size = check_count("Loader", "microbatch_size", microbatch_size)
         self._size, self._shuffle, self._drop_last = len(dataset), bool(shuffle), drop_last
         self._seed = check_count("Loader", "seed", seed, low=0)
         if not len(self):
@@ -78,6 +88,9 @@ class Loader:
         self._pass: object = None
         # One DataLoader for all epochs keeps persistent workers, and its own generator spares the global one.
         self._indices, self._generator = _Indices(), torch.Generator()
+        if self._deals:
+            dataset = _Seeded(dataset, options.get("collate_fn") or default_collate)
+            options["collate_fn"] = _as_it_is
         self._loader = DataLoader(dataset, batch_sampler=self._indices, generator=self._generator, **options)
         self._worker_init = self._loader.worker_init_fn
 
@@ -121,7 +134,7 @@ class Loader:
         if self._shuffle:
             # RandomState's algorithms are frozen, so the order outlives an upgrade of numpy.
             np.random.RandomState(np.random.MT19937([self._seed, epoch])).shuffle(order)
-        self._indices.source = (micro.tolist() for start in starts for micro in self._share(order, start))
+        self._indices.source = (x for start in starts for x in self._requests(order, start, epoch))
         entropy = np.random.SeedSequence([self._seed, epoch, self._sample, self._rank])
         self._generator.manual_seed(int(entropy.generate_state(1)[0]))
         loaded = (
@@ -133,13 +146,13 @@ class Loader:
             mine = self._share(order, start)
             batch = list(itertools.islice(loaded, len(mine)))
             self._move_to(epoch, start + self._batch_size)
-            yield (
-                _Collated(
-                    batch[0], len(mine[0]), self._micro_size, self._loader.collate_fn is default_collate
-                )
-                if self._whole and mine
-                else Microbatches(batch)
-            )
+            if self._deals:
+                yield _Dealt(batch)
+            elif self._whole and mine:
+                stacked = self._loader.collate_fn is default_collate
+                yield _Collated(batch[0], len(mine[0]), self._micro_size, stacked)
+            else:
+                yield _Share(batch)
 
     def _starts(self, sample: int) -> range:
         return range(sample, self._size - (self._batch_size - 1 if self._drop_last else 0), self._batch_size)
@@ -148,8 +161,20 @@ class Loader:
         self._epoch, self._sample = (epoch, sample) if self._starts(sample) else (epoch + 1, 0)
 
     def _share(self, order: np.ndarray, start: int) -> list[np.ndarray]:
-        mine = np.array_split(order[start : start + self._batch_size], self._world_size)[self._rank]
-        return [mine[at : at + self._micro_size] for at in range(0, len(mine), self._micro_size)]
+        samples, size = order[start : start + self._batch_size], self._micro_size
+        if self._deals:
+            return [
+                samples[at : at + size] for at in range(0, len(samples), size)[self._rank :: self._world_size]
+            ]
+        mine = np.array_split(samples, self._world_size)[self._rank]
+        return [mine[at : at + size] for at in range(0, len(mine), size)]
+
+    def _requests(self, order: np.ndarray, start: int, epoch: int) -> list[Any]:
+        """What the DataLoader is to fetch."""
+        indices = [micro.tolist() for micro in self._share(order, start)]
+        return (
+            [[_Request(each, (self._seed, epoch, each[0]))] for each in indices] if self._deals else indices
+        )
 
 
 class _Indices:
@@ -161,7 +186,43 @@ class _Indices:
         return self.source
 
 
-class _Collated(Microbatches):
+class _Request(NamedTuple):
+    indices: list[int]
+    seed: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Seeded:
+    """Reads and collates a microbatch under a seed of its own, whichever rank or worker does it."""
+
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, request: _Request) -> Any:
+        with seeded(HOST, request.seed):
+            if fetch := getattr(self.dataset, "__getitems__", None):
+                return self.collate(fetch(request.indices))
+            return self.collate([self.dataset[index] for index in request.indices])
+
+
+def _as_it_is(fetched: list[Any]) -> Any:
+    return fetched[0]
+
+
+class _Dealt(Microbatches):
+    """How many of these a rank gets follows from the world size, so the chain's `accumulate` is no limit."""
+
+    def _split(self, k: int) -> list[Any]:
+        return list(self)
+
+
+class _Share(Microbatches):
+    """Microbatches that were cut from a rank's share of the samples."""
+
+    _follows_world_size = True
+
+
+class _Collated(_Share):
     """A rank's part of a loader's batch, collated in one piece, which a step may still divide.
 
     It has `rows` samples, of the `most` that a rank ever gets. Microbatches are sized for `most`, so a short

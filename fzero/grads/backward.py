@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +15,10 @@ from fzero.errors import FzeroError
 from fzero.grads.batch import to_device
 from fzero.grads.handle import GradHandle, Outcome
 from fzero.grads.hooks import TensorHooks
-from fzero.grads.loss import Loss, LossSums, read_loss
+from fzero.grads.loss import Loss, LossSums, loss_sums, read_loss
+from fzero.grads.norms import rounded
+from fzero.grads.numbering import Numbering, isolated
+from fzero.grads.ordered import OrderedReducer
 from fzero.grads.phases import phase
 from fzero.grads.reduce import Reducer
 from fzero.grads.weighting import Weighting, may_communicate
@@ -27,20 +30,23 @@ from fzero.storage.device import seeded
 class Backward:
     """Runs the loss for the trained states of a call. `most` is the most microbatches that any rank has.
 
-    `loss_fn` takes a list with the params of each state, a microbatch, and the call's further arguments.
+    `loss_fn` takes a list with the params of each state, a microbatch, and the call's further arguments. A
+    reproducible step has a `numbering`.
     """
 
-    def __init__(self, context: CallContext, loss_fn: Callable[..., Any], most: int) -> None:
-        self._context, self._loss_fn, self._most = context, loss_fn, most
+    def __init__(
+        self, context: CallContext, loss_fn: Callable[..., Any], most: int, numbering: Numbering | None = None
+    ) -> None:
+        self._context, self._loss_fn, self._most, self._numbering = context, loss_fn, most, numbering
         self._views = [view for view in context.views if view.bindings.training]
-        self._reducers = [Reducer(view, context.agenda) for view in self._views]
+        self._reducers = [
+            (OrderedReducer if numbering else Reducer)(view, context.agenda) for view in self._views
+        ]
         for reducer in self._reducers:
             context.callback(reducer.close)
         self._lead = self._views[0].store
-        self._weighting, self._sums = (
-            Weighting(context, most),
-            LossSums(self._lead.device, repeats=self._lead.plan.data_grid.block > 0),
-        )
+        self._weighting = Weighting(context, most, numbering.total if numbering else None)
+        self._sums = loss_sums(self._lead)
         self._hooks = TensorHooks([view.store for view in self._views])
         self._counted = self._differentiable = False
         self._begun = 0  # microbatches
@@ -58,7 +64,7 @@ class Backward:
             final = indices is rounds[-1]
             name, ballot = ("last", self._ballot) if final else ("early", dict)
             for reducer in self._reducers:
-                reducer.last_round = final
+                reducer.begin_round(final)
             with self._context.round(memory, name, ballot=ballot) as meetings:
                 for index in indices:
                     for reducer in self._reducers:
@@ -66,7 +72,11 @@ class Backward:
                     if index < len(microbatches):
                         meetings.microbatch, self._begun = index, index + 1
                         meetings.filler = index >= real
-                        self._microbatch(index, microbatches[index], meetings.filler)
+                        batch = microbatches[index]
+                        with (
+                            isolated(self._context, batch) if self._numbering else nullcontext(batch) as batch
+                        ):
+                            self._microbatch(index, batch, meetings.filler)
                     for reducer in self._reducers:
                         reducer.buckets.flush()
         same_hooks = bool(rounds) and self._context.agenda.votes["hooks"].agreed
@@ -83,7 +93,10 @@ class Backward:
         batch = to_device(batch, lead.device, precision.batch_dtype)
         before = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
         collectives, joined = self._collectives(), context.meetings().joined
-        key = (lead.history.seed, lead.history.calls, lead.plan.data_grid.replica, index)
+        place, number = (
+            (0, self._numbering.own[index]) if self._numbering else (lead.plan.data_grid.replica, index)
+        )
+        key = (lead.history.seed, lead.history.calls, place, number)
         with seeded(lead.device, key), torch.enable_grad():
             with phase("forward"), context.autocast(), dtype_hint(lead.plan), ExitStack() as stack:
                 if index == 0:
@@ -94,7 +107,7 @@ class Backward:
             if filler:
                 loss = Loss(loss.total, 0.0)
             else:
-                self._sums.add(loss)
+                self._sums.add(loss, number)
             trees = zip(self._views, params, strict=True)
             after = [view.buffers.snapshot(context.buffer_slots, tree) for view, tree in trees]
             # Other ranks' losses may then depend on this microbatch, even if it counts nothing itself.
@@ -103,6 +116,7 @@ class Backward:
             shares_buffers = not filler and (crosses_ranks or context.meetings().joined != joined)
             counts = isinstance(loss.count, Tensor) or loss.count > 0
             self._counted |= counts
+            self._weighting.agree(loss.count)
             if crosses_ranks or (counts and loss.total.requires_grad):
                 with phase("backward"):
                     self._backward(loss, crosses_ranks)
@@ -142,6 +156,11 @@ class Backward:
         if uneven and self._context.agenda.control.abort_unmatched():
             problem = "the loss calls torch.distributed, but the ranks have different numbers of microbatches"
             raise on_all_ranks(FzeroError(f"{problem}; use fz.collectives, which allow for that"))
+        if self._numbering and votes["foreign"].high:
+            problem = "fz.reproducible() cannot serve a loss that calls torch.distributed"
+            raise on_all_ranks(
+                FzeroError(f"{problem}, as its result depends on the ranks; drop one or the other")
+            )
         if not votes["aux"].agreed:
             self._sums.agree_on_aux(self._context.agenda.control)
         if votes["counted"].high and not votes["arrived"].high:
@@ -152,18 +171,17 @@ class Backward:
 
     def _handles(self, squares: list[Tensor], rounds: Rounds) -> list[GradHandle]:
         """Sums the loss, the count, `aux` and the squares over the ranks, in one all-reduce."""
-        own = self._sums.vector
-        had_data = own[LossSums.COUNT] > (math.inf if self._sums.repeats else 0)
-        parts = [own, *squares]
-        self._lead.topology.world.all_reduce(joined := torch.cat(parts))()
-        sums, *squares = joined.split([len(part) for part in parts])
-        count, scale, handles = sums[LossSums.COUNT], self._weighting.scale, []
-        factor = torch.where(count > 0, self._weighting.divisor / (count * scale), 0.0)
-        merged = self._sums.merged(self._lead.topology.world, self._context.agenda.control)
-        for view, leaf_squares in zip(self._views, squares, strict=True):
-            loss, aux = self._sums.results(sums, merged, view.store.plan.report_dtype)
-            buffers = view.buffers.merge(had_data)
+        had_data = self._sums.vector[LossSums.COUNT] > (math.inf if self._sums.repeats else 0)
+        totals = self._sums.over_ranks(self._lead.topology.world, self._context.agenda.control, squares)
+        count, scale, handles = totals.vector[LossSums.COUNT], self._weighting.scale, []
+        factor = self._weighting.factor(count)
+        for view, leaf_squares in zip(self._views, totals.riders, strict=True):
+            loss, aux = self._sums.results(totals, view.store.plan.report_dtype)
+            if self._numbering:
+                buffers = view.buffers.merge_microbatches(self._numbering.most, self._numbering.places)
+            else:
+                buffers = view.buffers.merge(had_data)
             outcome = Outcome(loss, count, aux, scale, buffers, rounds)
-            predivide = view.store.plan.sharding.predivide
-            handles.append(GradHandle(view.store, factor * predivide, leaf_squares, outcome, loss))
+            predivide, summed = view.store.plan.sharding.predivide, rounded(view.store.plan, leaf_squares)
+            handles.append(GradHandle(view.store, factor * predivide, summed, outcome, loss))
         return handles

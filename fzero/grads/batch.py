@@ -29,6 +29,8 @@ class Microbatches:
     0.75
     """
 
+    _follows_world_size = False  # whether they would be other microbatches on more or fewer ranks
+
     def __init__(self, microbatches: Iterable[Any]) -> None:
         if isinstance(microbatches, Mapping | Tensor) or not isinstance(microbatches, Iterable):
             raise FzeroError(f"Microbatches takes a list of batches, not a {type(microbatches).__name__}")

@@ -89,7 +89,7 @@ class Buckets:
         if len(bucket.written) < len(unit.segments):
             for index, segment in enumerate(unit.segments):
                 if index not in bucket.written:
-                    bucket.flat[segment.start : segment.stop].zero_()
+                    self._blank(bucket.flat[segment.start : segment.stop])
         del self._open[unit]
         return bucket.flat
 
@@ -131,14 +131,21 @@ class Buckets:
         bucket.written.update(range(len(leaves)))
 
     def _arrive(self, unit: Unit) -> set[int]:
-        """Notes that a gradient has come. Older buckets go out early, or unused leaves would pile them up."""
+        """Notes that a gradient has come."""
         self.any_arrived = True
         if unit not in self._arrived and unit not in self._in_place:
-            borrowed = [other for other in self._arrived if other not in self._in_place]
-            room = self._store.plan.budgets.bucket_numel - unit.numel
-            while borrowed and sum(other.numel for other in borrowed) > room:
-                self._send(borrowed.pop(0))
+            self._make_room(unit)
         return self._arrived[unit]
+
+    def _make_room(self, unit: Unit) -> None:
+        """Sends older buckets early, or unused leaves would pile them up."""
+        borrowed = [other for other in self._arrived if other not in self._in_place]
+        room = self._store.plan.budgets.bucket_numel - unit.numel
+        while borrowed and sum(other.numel for other in borrowed) > room:
+            self._send(borrowed.pop(0))
+
+    def _blank(self, flat: Tensor) -> None:
+        flat.zero_()
 
     def _send(self, unit: Unit) -> None:
         del self._arrived[unit]

@@ -5,6 +5,7 @@ That is what one process gives them. On a rank's own scaled gradient, a hook suc
 
 import zlib
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +16,12 @@ from torch.overrides import TorchFunctionMode
 
 from fzero.errors import FzeroError
 from fzero.grads.handle import GradHandle
-from fzero.grads.norms import SumOfSquares, no_squares
+from fzero.grads.norms import SumOfSquares, no_squares, rounded
 from fzero.layout.tree import Leaf
 from fzero.params.traits import copy_traits
 from fzero.state.redistribute import SHARES, WHOLE, redistribute
 from fzero.state.store import Store
+from fzero.storage.device import seeded
 
 
 class TensorHooks:
@@ -47,7 +49,9 @@ class TensorHooks:
             self._run_leaf(handle, path, owner, squares)
         topology.world.all_reduce(squares)()
         hooked = topology.leaf_indices(owners, topology.device)
-        return replace(handle, squares=handle.squares.index_copy(0, hooked, squares[hooked]))
+        return replace(
+            handle, squares=handle.squares.index_copy(0, hooked, rounded(topology.plan, squares)[hooked])
+        )
 
     def _run_leaf(self, handle: GradHandle, path: str, owner: int, squares: Tensor) -> None:
         store, topology = handle.store, handle.store.topology
@@ -55,10 +59,15 @@ class TensorHooks:
         with store.disk_errors():
             old, master = handle.share(path), tensor.share()
         grad, weight = (redistribute(topology, {tensor: x}, SHARES, WHOLE)[tensor] for x in (old, master))
-        with topology.control.together():
+        key = (store.history.seed, store.history.calls, path)
+        with (
+            topology.control.together(),
+            seeded(store.device, key) if store.plan.reproducible else nullcontext(),
+        ):
             grad = _call_hooks(segment.leaf, weight.to(grad.dtype), grad)
             # One rank's result counts, or a hook that draws noise would drive the replicas apart.
-            flat = grad.flatten().clone() if store.plan.rank == owner else grad.new_zeros(grad.numel())
+            # The others bring -0, which changes no bit of the sum.
+            flat = grad.flatten().clone() if store.plan.rank == owner else -grad.new_zeros(grad.numel())
         topology.world.all_reduce(flat)()
         with store.disk_errors():
             new, span = tensor.pick(flat), segment.within(unit.owned)

@@ -3,6 +3,7 @@
 import math
 import numbers
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from torch import Tensor
 from fzero.comm.collectives import Group
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
-from fzero.grads.merges import Aux, Entry, Merges, read_entry
+from fzero.grads.merges import Aux, Entry, Merges, in_order, read_entry
 from fzero.layout.nodes import dotted, unmark
+from fzero.state.store import Store
 from fzero.storage.device import upload, widest_dtype
 
 
@@ -91,6 +93,12 @@ class _AuxForm(NamedTuple):
         return f"{ours} and {theirs}, at {ours.path!r}"
 
 
+class Totals(NamedTuple):
+    vector: Tensor
+    merged: list[Tensor]  # the leaves of aux that are not averaged
+    riders: list[Tensor]
+
+
 class LossSums:
     """This rank's Σtotal, Σcount and Σ(count · aux), as one vector on the device, and the rest of `aux`.
 
@@ -105,16 +113,19 @@ class LossSums:
         self._form: _AuxForm | None = None
         self._merges = Merges(device)
 
-    def add(self, loss: Loss) -> None:
+    def add(self, loss: Loss, number: int = 0) -> None:
+        """`number` is that of its microbatch in a reproducible step."""
         leaves, treespec = unmark(loss.aux, (Aux,), sort=True)  # microbatches may fill a dict in any order
         read = [self._read(dotted(key), value, mark) for key, value, mark in leaves]
         self._expect(_AuxForm(treespec, [entry for entry, _ in read]))
-        if not self.repeats:
-            self._merges.add([(entry, value) for entry, value in read if entry.merge != "mean"])
         total, count = _on(self._device, loss.total), _on(self._device, loss.count)
         weighted = (value * count for entry, value in read if entry.merge == "mean")
         terms = torch.cat([x.reshape(-1) for x in (total, count, *weighted)])
-        terms = torch.where(count > 0, terms, 0.0)
+        self._add(number, torch.where(count > 0, terms, 0.0), [x for x in read if x[0].merge != "mean"])
+
+    def _add(self, number: int, terms: Tensor, others: Sequence[tuple[Entry, Tensor]]) -> None:
+        if not self.repeats:
+            self._merges.add(others)
         self._vector = terms if self._vector is None else self._vector + terms
 
     def _read(self, path: str, value: Any, mark: Aux | None) -> tuple[Entry, Tensor]:
@@ -150,13 +161,18 @@ class LossSums:
         size = self.AUX + (sum(map(math.prod, self._form.mean_shapes)) if self._form else 0)
         return _on(self._device, 0).repeat(size) if self._vector is None else self._vector
 
-    def merged(self, group: Group, control: ControlGroup) -> list[Tensor]:
-        """The leaves of aux that are not averaged. All ranks call it, and with none it sends nothing."""
-        entries = [entry for entry in self._form.entries if entry.merge != "mean"] if self._form else []
-        return self._merges.over_ranks(entries, group, control)
+    @property
+    def _unaveraged(self) -> list[Entry]:
+        return [entry for entry in self._form.entries if entry.merge != "mean"] if self._form else []
 
-    def results(self, sums: Tensor, merged: list[Tensor], dtype: torch.dtype) -> tuple[Tensor, Any]:
-        """The loss and aux, from the sum of all ranks' vectors. Means are zeros if nothing was counted."""
+    def over_ranks(self, group: Group, control: ControlGroup, riders: Sequence[Tensor] = ()) -> Totals:
+        """All ranks call it. `riders` are summed too, in the same all-reduce."""
+        vector, *summed = _sum_together(group, [self.vector, *riders])
+        return Totals(vector, self._merges.over_ranks(self._unaveraged, group, control), summed)
+
+    def results(self, totals: Totals, dtype: torch.dtype) -> tuple[Tensor, Any]:
+        """The loss and aux. Means are zeros if nothing was counted."""
+        sums, merged, _ = totals
         means = torch.where(sums[self.COUNT] > 0, sums / sums[self.COUNT], 0.0).to(dtype)
         if self._form is None:
             return means[self.TOTAL], None
@@ -166,3 +182,31 @@ class LossSums:
             value = next(averaged).view(entry.shape) if entry.merge == "mean" else next(others)
             leaves.append(value.to(dtype) if value.is_floating_point() and entry.merge != "concat" else value)
         return means[self.TOTAL], self._form.treespec.unflatten(leaves)
+
+
+class OrderedLossSums(LossSums):
+    """Keeps the terms of each microbatch apart, and adds those of all ranks in the order of their numbers."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._by_number: dict[int, list[Tensor]] = {}
+
+    def _add(self, number: int, terms: Tensor, others: Sequence[tuple[Entry, Tensor]]) -> None:
+        self._by_number[number] = [terms, *(value for _, value in others)]
+
+    def over_ranks(self, group: Group, control: ControlGroup, riders: Sequence[Tensor] = ()) -> Totals:
+        entries = [Entry("", "sum", tuple(self.vector.shape), self.vector.dtype), *self._unaveraged]
+        vector, *merged = in_order(entries, self._by_number, group, control, self._device)
+        return Totals(vector, merged, _sum_together(group, riders) if riders else [])
+
+
+def loss_sums(store: Store) -> LossSums:
+    if store.plan.reproducible:
+        return OrderedLossSums(store.device)
+    return LossSums(store.device, repeats=store.plan.data_grid.block > 0)
+
+
+def _sum_together(group: Group, tensors: Sequence[Tensor]) -> list[Tensor]:
+    group.all_reduce(joined := torch.cat([x.view(-1) for x in tensors]))()
+    parts = joined.split([x.numel() for x in tensors])
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]

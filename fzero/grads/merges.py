@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -16,6 +16,7 @@ from fzero.layout.nodes import register_node
 from fzero.storage.device import upload, widest_dtype
 
 AuxMerge = Literal["mean", "sum", "max", "min", "concat"]
+_OVER_ROWS: dict[str, Any] = {"sum": torch.sum, "max": torch.amax, "min": torch.amin}
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,6 +112,37 @@ class Merges:
     def _own(self, index: int, entry: Entry) -> Tensor:
         parts = self._parts[index] or [_neutral(entry, self._device)]
         return torch.cat(parts) if entry.merge == "concat" else parts[0]
+
+
+def in_order(
+    entries: Sequence[Entry],
+    own: Mapping[int, Sequence[Tensor]],
+    group: Group,
+    control: ControlGroup,
+    device: torch.device,
+) -> list[Tensor]:
+    """Merges the values that all ranks have by the number of their microbatch, as one rank would.
+
+    All ranks call it, after a vote.
+    """
+    columns, kinds = [], []  # for each entry: its rows, and then the number of each row
+    for index, entry in enumerate(entries):
+        rows = {
+            n: values[index] if entry.merge == "concat" else values[index][None] for n, values in own.items()
+        }
+        labels = [torch.full((len(each),), n, device=device) for n, each in rows.items()]
+        for kind, parts in ((entry, rows.values()), (Entry("", "concat", (), torch.int64), labels)):
+            kinds.append(kind._replace(merge="concat"))
+            columns.append(torch.cat([_neutral(kinds[-1], device), *parts]))
+    if not group.alone:
+        columns = _concat(kinds, columns, group, control)
+    merged = []
+    for entry, values, numbers in zip(entries, columns[::2], columns[1::2], strict=True):
+        values = values[numbers.argsort(stable=True)]
+        if entry.merge != "concat":
+            values = _OVER_ROWS[entry.merge](torch.cat([_neutral(entry, device)[None], values]), 0)
+        merged.append(values)
+    return merged
 
 
 def _neutral(entry: Entry, device: torch.device) -> Tensor:

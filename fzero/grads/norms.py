@@ -8,14 +8,26 @@ from torch import Tensor
 
 import fzero_kernels as kernels
 from fzero.layout.units import Unit, cut
+from fzero.lowering.plan import Plan
 from fzero.state.topology import Topology
 from fzero.storage.device import widest_dtype
+from fzero_kernels.exact import LIMBS
 
 
 def no_squares(topology: Topology) -> Tensor:
     """A zero for each trained leaf, in the order of `plan.leaf_index`."""
-    device = topology.device
-    return torch.zeros(len(topology.plan.leaf_index), dtype=widest_dtype(device), device=device)
+    shape = (len(topology.plan.leaf_index), *limbs(topology.plan))
+    return torch.zeros(shape, dtype=widest_dtype(topology.device), device=topology.device)
+
+
+def limbs(plan: Plan) -> tuple[int, ...]:
+    """The shape of one sum of squares, until it has been summed over the ranks."""
+    return (LIMBS,) if plan.reproducible else ()
+
+
+def rounded(plan: Plan, squares: Tensor) -> Tensor:
+    """One number for each sum, after that."""
+    return squares.sum(-1) if plan.reproducible else squares
 
 
 def shares_of(unit: Unit, owned: Tensor) -> dict[str, Tensor]:
@@ -32,7 +44,10 @@ class SumOfSquares:
             if topology.primary(topology.plan.locations[path].unit):
                 by_dtype[share.dtype][path] = share
         self._lists = [
-            (topology.leaf_indices(each, topology.device), kernels.TensorList(each.values()))
+            (
+                topology.leaf_indices(each, topology.device),
+                kernels.TensorList(each.values(), exact=topology.plan.reproducible),
+            )
             for each in by_dtype.values()
         ]
 

@@ -25,7 +25,7 @@ from fzero.storage.device import HOST
 class Aligned(NamedTuple):
     microbatches: list[Any]
     real: int  # the rest are fillers
-    most: int  # that any rank has
+    counts: list[int]  # how many real ones each rank has
 
 
 def align(topology: Topology, microbatches: Sequence[Any], *, read_devices: bool) -> Aligned:
@@ -41,14 +41,14 @@ def align(topology: Topology, microbatches: Sequence[Any], *, read_devices: bool
     counts, own = table[:, 0], list(microbatches)
     most = int(counts.max())
     if not plan.serves_blocks or counts.min() == most:
-        return Aligned(own, len(own), most)
+        return Aligned(own, len(own), counts.tolist())
     fillers = own[-1:]
     if counts.min() == 0:
         with control.together():
             offer = pickle.dumps(to_device(own[-1], HOST)) if control.rank == counts.argmax() else b""
         lent = control.exchange(offer)[counts.argmax()]
         fillers = fillers or [pickle.loads(lent)]
-    return Aligned(own + fillers * (most - len(own)), len(own), most)
+    return Aligned(own + fillers * (most - len(own)), len(own), counts.tolist())
 
 
 def _digest(batch: Any, read_devices: bool) -> int:

@@ -24,14 +24,14 @@ class _InFlight(NamedTuple):
     unit: Unit
     wait: Wait
     total: Tensor  # this rank's part of the sum, once `wait` has returned
-    buffer: Tensor  # the bucket, and the transport's scratch: both go back to the pool afterwards
-    scratch: Tensor
+    buffer: Tensor  # the memory behind `total`, which the sink gives back to the pool
+    spent: tuple[Tensor, ...]  # what goes back as soon as `wait` has returned, such as scratch
     add: bool  # the slab already holds an earlier sum
     goes_on: bool  # the slab is then summed across replicas, during backward
     urgent: bool  # it holds borrowed memory, or holds up that sum
 
 
-def _reals(flat: Tensor) -> Tensor:
+def reals(flat: Tensor) -> Tensor:
     """The backends' reduce-scatter takes no complex numbers."""
     return torch.view_as_real(flat).view(-1) if flat.is_complex() else flat
 
@@ -45,28 +45,29 @@ def _hybrid_units(store: Store) -> set[Unit]:
 class Reducer:
     """Fills one state's grad slabs, for one step. Each unit's reduction is a task on the agenda."""
 
+    buckets_type = Buckets
+
     def __init__(self, view: StateView, agenda: Agenda) -> None:
         self._store, self._plan, self._pool = view.store, view.store.plan, view.store.grad_pool
         self._squares = no_squares(view.store.topology)
         self._on_device = DeviceSink(view.store)
         self._offloader = GradOffloader(view.store, agenda, self._squares)
         self._in_flight: deque[_InFlight] = deque()
-        self.last_round = False  # unlike the last microbatch, it begins at the same task on all ranks
+        self._last_round = False  # unlike the last microbatch, it begins at the same task on all ranks
         self._across_replicas: dict[Unit, Wait] = {}  # sums in slabs on the device that have been started
         self._hybrid = view.store.derived(_hybrid_units)
         codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in self._plan.trained}
-        self.buckets = Buckets(view, agenda, codes)
+        self.buckets = self.buckets_type(view, agenda, codes)
+
+    def begin_round(self, last: bool) -> None:
+        self._last_round = last
 
     def finish(self) -> Tensor:
         """Leaves the sum over all ranks in the slabs, and returns this rank's squares. All ranks call it."""
         self._wait()
-        self.last_round = False
+        self._last_round = False
         for unit in self._plan.trained:
-            if unit not in self.buckets.sent:
-                self._sink(unit).clear(unit)
-            elif unit in self._hybrid and unit not in self._across_replicas:
-                total, replicas = self._sink(unit).read(unit), self._store.topology.replicas(unit)
-                self._launch(unit, replicas.all_reduce(total), total, total, total[:0], add=False)
+            self._complete(unit)
         self._wait()
         for wait in self._across_replicas.values():
             wait()
@@ -77,6 +78,13 @@ class Reducer:
         self._offloader.wait()
         if self._pool.lent_bytes:  # the step failed, and its channel waits for what is still in flight
             self._pool.clear()
+
+    def _complete(self, unit: Unit) -> None:
+        if unit not in self.buckets.sent:
+            self._sink(unit).clear(unit)
+        elif unit in self._hybrid and unit not in self._across_replicas:
+            total, replicas = self._sink(unit).read(unit), self._store.topology.replicas(unit)
+            self._launch(unit, replicas.all_reduce(total), total, total, (), add=False)
 
     def _sink(self, unit: Unit) -> DeviceSink | GradOffloader:
         return self._offloader if self._plan.reductions[unit].offloaded else self._on_device
@@ -93,22 +101,22 @@ class Reducer:
             total = self._on_device.read(unit) if direct else total
             if size := group.scratch_size(flat, in_place=not direct):
                 scratch = self._pool.take(size, how.dtype)
-            wait = group.reduce_scatter(_reals(flat), _reals(total) if direct else None, _reals(scratch))
+            wait = group.reduce_scatter(reals(flat), reals(total) if direct else None, reals(scratch))
         elif how.collective == "all_reduce_rows":
             wait = group.all_reduce_rows(unit.segments[0].view(flat).flatten(1))
         else:
             wait = group.all_reduce(flat)
         self.buckets.sent.add(unit)
-        self._launch(unit, wait, total, flat, scratch, add)
+        self._launch(unit, wait, total, flat, (scratch,), add)
         if group.alone or not self._plan.sharding.overlap:
             self._land(len(self._in_flight))
 
     def _launch(
-        self, unit: Unit, wait: Wait, total: Tensor, buffer: Tensor, scratch: Tensor, add: bool
+        self, unit: Unit, wait: Wait, total: Tensor, buffer: Tensor, spent: tuple[Tensor, ...], add: bool
     ) -> None:
-        goes_on = self.last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
-        urgent = goes_on or self._pool.owns(buffer) or scratch.numel() > 0
-        self._in_flight.append(_InFlight(unit, wait, total, buffer, scratch, add, goes_on, urgent))
+        goes_on = self._last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
+        urgent = goes_on or any(map(self._pool.owns, (buffer, *spent)))
+        self._in_flight.append(_InFlight(unit, wait, total, buffer, spent, add, goes_on, urgent))
         while sum([each.urgent for each in self._in_flight]) > _IN_FLIGHT:
             self._land(1)
 
@@ -117,7 +125,7 @@ class Reducer:
         for _ in range(count):
             reduction = self._in_flight.popleft()
             reduction.wait()
-            self._pool.give(reduction.scratch)
+            self._pool.give(*reduction.spent)
             self._store_sum(reduction)
 
     def _store_sum(self, reduction: _InFlight) -> None:

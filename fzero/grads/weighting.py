@@ -16,10 +16,11 @@ class Weighting:
     n is the microbatch's count, so that fp16 holds its gradients at any number of tokens. But a collective in
     the loss adds up terms of several ranks, which must then share one n: the mean of their counts.
 
-    Sums that are kept in fp16 are also divided by `divisor`, a guess of Σcount that all ranks share.
+    Sums that are kept in fp16 are also divided by `divisor`, a guess of Σcount that all ranks share. A
+    reproducible step, of `numbered` microbatches, guesses from the first that counts.
     """
 
-    def __init__(self, context: CallContext, most_microbatches: int) -> None:
+    def __init__(self, context: CallContext, most_microbatches: int, numbered: int | None) -> None:
         stores = [view.store for view in context.views if view.bindings.training]
         self._context, self._most, self._topology = context, most_microbatches, stores[0].topology
         self.scale = torch.stack([store.counters.loss_scale for store in stores]).min()
@@ -27,7 +28,16 @@ class Weighting:
         self.guesses = any(torch.float16 in (unit.policy.grad_dtype, how.dtype) for unit, how in reductions)
         self.divisor = torch.full_like(self.scale, not self.guesses)  # 0 until something has counted
         self._own_guess: Number = 0.0
+        self._numbered = numbered
         self._guessing = context.agenda.add(Task(self._guess))
+
+    def agree(self, count: Number) -> None:
+        """Follows each forward, on all ranks that have the microbatch."""
+        if self.guesses and self._numbered:
+            own = (torch.zeros_like(self.scale) + count).view(1, 1)
+            counts = self._context.meetings().join(Wish.ALL_GATHER, own).values.view(-1)
+            first = counts.gather(0, (counts > 0).int().argmax().view(1))[0]
+            self.divisor = torch.where(self.divisor > 0, self.divisor, first * self._numbered)
 
     def weigh(self, count: Number, crosses_ranks: bool) -> tuple[Tensor, Number]:
         """The seed of a backward, and the weight of its gradients. A weight of 0 wipes out NaN."""
@@ -38,10 +48,17 @@ class Weighting:
         seed = torch.where(zero + count > 0, self.scale / n, 0.0) if _may_be_zero(count) else self.scale / n
         if not self.guesses:
             return seed, n
-        self._own_guess = n * self._most
-        self._context.agenda.need(self._guessing)
-        self._own_guess = 0.0
+        if not self._numbered:
+            self._own_guess = n * self._most
+            self._context.agenda.need(self._guessing)
+            self._own_guess = 0.0
         return seed, torch.where(self.divisor > 0, n / self.divisor, 0.0)
+
+    def factor(self, count: Tensor) -> Tensor:
+        """What turns the summed gradients into the mean, for Σcount. All ranks call it."""
+        if self.guesses and self._numbered:  # an idle rank has missed the guess
+            self._topology.world.all_reduce(self.divisor, "MAX")()
+        return torch.where(count > 0, self.divisor / (count * self.scale), 0.0)
 
     def _guess(self) -> None:
         total = torch.zeros_like(self.divisor) + self._own_guess

@@ -1,5 +1,6 @@
 """Packs leaves into flat units, each of which is gathered or reduced by one collective."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -170,11 +171,12 @@ def pack(
     position: Callable[[Axes], tuple[int, int]],
     blocks: Mapping[str, str] = {},
     split: Mapping[str, Block] = {},
+    parts: int = 1,
 ) -> tuple[Unit, ...]:
     """Fills units in the order of `leaves`. Those that share a name in `names` share a unit of any size.
 
     Those that share a name in `blocks` are packed as if they were one leaf. Of those in `split`, only this
-    rank's block is packed.
+    rank's block is packed. Each unit divides into `parts` equal parts, as well as into its shards.
     """
     held = {leaf.path: split.get(leaf.path) or Block(leaf.shape) for leaf in leaves}
     block_numel: Counter[tuple[UnitPolicy, str]] = Counter()
@@ -196,7 +198,7 @@ def pack(
         group.append(leaf)
         filling[policy, name] = (group, size + held[leaf.path].numel)
     return tuple(
-        _lay_out(i, group, held, policies[group[0].path], position) for i, group in enumerate(groups)
+        _lay_out(i, group, held, policies[group[0].path], position, parts) for i, group in enumerate(groups)
     )
 
 
@@ -212,6 +214,7 @@ def _lay_out(
     held: Mapping[str, Block],
     policy: UnitPolicy,
     position: Callable[[Axes], tuple[int, int]],
+    parts: int,
 ) -> Unit:
     segments, end = [], 0
     for leaf in leaves:
@@ -221,7 +224,14 @@ def _lay_out(
         segments.append(Segment(leaf, start, end, block))
     shard, shards = position(policy.axes) if policy.axes.sharded else (0, 1)
     alignment = max(PAGE_NUMEL if disk_of(policy.spec) else _alignment(end // shards), policy.grain)
-    return Unit(index, policy, tuple(segments), round_up(max(end, 1), shards * alignment), shard, shards)
+    return Unit(
+        index,
+        policy,
+        tuple(segments),
+        round_up(max(end, 1), math.lcm(shards * alignment, parts)),
+        shard,
+        shards,
+    )
 
 
 def _alignment(numel: int) -> int:

@@ -1,7 +1,7 @@
 """The plan: all that one rank needs to know to run a chain on a tree, fixed before the first step."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Literal, NamedTuple
@@ -13,7 +13,7 @@ from fzero.layout.blocks import Block
 from fzero.layout.mesh import Grid, Mesh
 from fzero.layout.spec import Disk, Host, Memory, Placement, Sharded, memory_of
 from fzero.layout.tree import Tree
-from fzero.layout.units import Location, Unit, named_units, pack
+from fzero.layout.units import Location, Unit, UnitPolicy, named_units, pack
 from fzero.lowering.budgets import choose_budgets, unit_capacity, whole_blocks
 from fzero.lowering.policies import choose_policies, with_rules
 from fzero.lowering.rule_state import choose_owners, find_forms, place_fields
@@ -23,7 +23,7 @@ from fzero.storage.encoded import extras_spec
 from fzero.storage.slab import SlabSpec, spend_caches
 from fzero.transforms.hyperparams import initial_values
 from fzero.transforms.precision import Precision
-from fzero.transforms.recipe import Recipe
+from fzero.transforms.recipe import Recipe, Reproducible
 from fzero.transforms.sharding import Sharding
 
 
@@ -70,6 +70,7 @@ class Plan:
     ) -> None:
         self.recipe, self.rank, self.world_size, self.device_type = recipe, rank, world_size, device_type
         self.precision, self.sharding = recipe.get(Precision), recipe.get(Sharding)
+        self.reproducible = Reproducible in recipe.settings
         self.mesh = self.sharding.mesh or Mesh(range(world_size), (world_size,))
         self.mesh.check(world_size)
         self.given_tree, training = tree, trains(recipe.rules)
@@ -92,6 +93,8 @@ class Plan:
         self.shared_axes, self.data_grid = self.sharding.data_axes.split, grid(self.sharding.data_axes)
         self.split_axes = {*self.shared_axes, *(cut.axis for each in cuts.values() for cut in each)}
         self.serves_blocks = len(self.split_axes) > len(self.shared_axes)
+        if self.reproducible:
+            _check_reproducible(self.sharding, policies, widest)
         dtypes = {leaf.path: policies[leaf.path].work_dtype for leaf in trained}
         self.rule_forms = find_forms(self.rules, {leaf.path: leaf for leaf in trained}, dtypes, widest)
         policies = with_rules(policies, self.groups, self.rule_forms, self.precision)
@@ -100,7 +103,14 @@ class Plan:
         names = named_units(self.sharding.units, leaves)
         blocks = {} if self.sharding.bucket_size else whole_blocks(leaves, policies)
         self.units = pack(
-            leaves, policies, names, capacity, lambda x: (grid(x).shard, grid(x).shards), blocks, held
+            leaves,
+            policies,
+            names,
+            capacity,
+            lambda x: (grid(x).shard, grid(x).shards),
+            blocks,
+            held,
+            world_size if self.reproducible else 1,
         )
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
         self.regathered = tuple(unit for unit in self.trained if unit.divided and not unit.lazy)
@@ -186,6 +196,22 @@ class Plan:
         return Reduction(
             "all_reduce_rows" if unit.policy.sparse else "reduce_scatter" if sharded else "all_reduce",
             slab.dtype if slab.dtype.is_complex else self.sharding.comm_dtype or slab.dtype,
-            in_place=self.tier(slab) == "device" and len(slab.span) == unit.numel,
+            in_place=self.tier(slab) == "device" and len(slab.span) == unit.numel and not self.reproducible,
             offloaded=self.tier(slab) != "device",
         )
+
+
+def _check_reproducible(sharding: Sharding, policies: Mapping[str, UnitPolicy], widest: torch.dtype) -> None:
+    if widest != torch.float64:
+        raise FzeroError("fz.reproducible() adds norms exactly in float64, which this device lacks")
+    if sharding.spec.split:
+        raise FzeroError(
+            f"fz.reproducible() cannot serve the split of {next(iter(sharding.spec.split))!r}: tensor, "
+            "expert and sequence parallelism change the sums inside a microbatch; drop one or the other"
+        )
+    for path, policy in policies.items():
+        if policy.kind == "buffer" and policy.persistent and policy.merge == "none":
+            raise FzeroError(
+                f"fz.reproducible() cannot keep the buffer {path!r} apart on each rank; give it another "
+                "merge than 'none'"
+            )

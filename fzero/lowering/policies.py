@@ -17,9 +17,10 @@ from fzero.lowering.rule_state import Forms
 from fzero.lowering.rules import ParamGroup
 from fzero.transforms.optimizers import Optimizer
 from fzero.transforms.precision import Precision
-from fzero.transforms.recipe import MergeBuffers, Recipe
+from fzero.transforms.recipe import MergeBuffers, Recipe, Reproducible
 from fzero.transforms.sharding import Sharding
 from fzero_kernels.encodings import BLOCK
+from fzero_kernels.exact import RUN
 
 
 def choose_policies(
@@ -51,10 +52,27 @@ def choose_policies(
         if split and is_idle(spec, split):
             spec = ShardSpec()
         dtype, master, grad = _dtypes(leaf, precision, leaf.path in kept or leaf.origin.fp32)
-        rows = leaf.path in sparse and leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
+        ordered = Reproducible in recipe.settings and leaf.kind != "buffer"
+        rows = (
+            leaf.path in sparse
+            and not ordered
+            and leaf.kind == "trained"
+            and len(leaf.shape) > 1
+            and leaf.numel > 0
+        )
         merge = _merge(leaf, merges[merged[leaf.path]] if leaf.path in merged else None)
         policies[leaf.path] = UnitPolicy(
-            leaf.kind, spec, dtype, master, grad, (), leaf.persistent, rows, merge, split=split
+            leaf.kind,
+            spec,
+            dtype,
+            master,
+            grad,
+            (),
+            leaf.persistent,
+            rows,
+            merge,
+            split=split,
+            grain=RUN if ordered else 1,
         )
     return policies
 

@@ -11,7 +11,7 @@ from fzero.errors import FzeroError
 from fzero.layout.nodes import child_of
 from fzero.layout.tree import Buffer
 from fzero.layout.units import Location, Unit
-from fzero.params.merge import Flats, merge_over_ranks
+from fzero.params.merge import Flats, Version, merge_versions
 from fzero.params.views import BufferSlot
 from fzero.state.store import Store
 
@@ -42,6 +42,7 @@ class Buffers:
         self._store = store
         self._flats: Flats = {}
         self._lent: dict[str, _Lent] = {}
+        self._versions: list[Version] = []  # in a reproducible step: what each microbatch has left
 
     def lend(self, unit: Unit) -> list[Tensor]:
         self._flats[unit] = flat = self._store.weights(unit).get(range(unit.numel)).clone()
@@ -90,7 +91,14 @@ class Buffers:
         return assigned
 
     def keep(self, slots: Sequence[BufferSlot], count: Tensor | float, after: Flats, before: Flats) -> None:
-        """Ends a microbatch with the values `after` its forward, or those `before` if it counted nothing."""
+        """Ends a microbatch with the values `after` its forward, or those `before` if it counted nothing.
+
+        In a reproducible step, every microbatch starts from the state's values.
+        """
+        if self._store.plan.reproducible and after:
+            counted = torch.zeros((), device=self._store.device) + count > 0
+            self._versions.append(Version(_merged(after), counted))
+            after = before
         for unit, new in after.items():
             old = before[unit]
             kept = torch.where(count > 0, new, old) if isinstance(count, Tensor) else new if count else old
@@ -106,11 +114,23 @@ class Buffers:
     def merge(self, had_data: Tensor) -> Flats:
         """The values after the step. All ranks call it."""
         store = self._store
-        shared = {unit: flat for unit, flat in self._flats.items() if unit.policy.merge != "none"}
+        shared = _merged(self._flats)
         if store.topology.world.alone or not shared:
             return dict(self._flats)
         old = {unit: store.weights(unit).get(range(unit.numel)) for unit in shared}
-        return self._flats | merge_over_ranks(store.topology.world, old, shared, had_data)
+        return self._flats | merge_versions(store.topology.world, old, [Version(shared, had_data)])
+
+    def merge_microbatches(self, most: int, places: list[int]) -> Flats:
+        """Like `merge`, as if each microbatch had run on a rank of its own. `places` are in their order."""
+        if not (places and (old := _merged(self._flats))):
+            return dict(self._flats)
+        unused = Version(old, torch.zeros((), dtype=torch.bool, device=self._store.device))
+        versions = self._versions + [unused] * (most - len(self._versions))
+        return self._flats | merge_versions(self._store.topology.world, old, versions, places)
+
+
+def _merged(flats: Flats) -> Flats:
+    return {unit: flat for unit, flat in flats.items() if unit.policy.merge != "none"}
 
 
 def _assign(target: Tensor, new: Tensor) -> None:

@@ -24,6 +24,7 @@ from fzero.planner.meter import META, Meter
 from fzero.storage.device import HOST
 from fzero.storage.slab import Slab, SlabSpec, Wait, no_wait
 from fzero.storage.swap import aligned_empty
+from fzero_kernels.lists import shape_of_sums
 
 
 @dataclass(frozen=True)
@@ -151,7 +152,7 @@ class DryKernels:
         nbytes = sum(passes[name] * each.numel * each.dtype.itemsize for name, each in lists.items())
         self._note(kernel.formula.__name__, first.device, first.numel, nbytes)
         self.notes.meter.touch(*map(tuple, lists.values()))
-        return torch.zeros(len(first), kernel.sums, dtype=torch.float64, device=first.device)
+        return torch.zeros(shape_of_sums(first, kernel.sums), dtype=torch.float64, device=first.device)
 
     def scale_into(self, dst: Tensor, src: Tensor, weight: Any, add: bool) -> None:
         self._note("scale_into", dst.device, dst.numel(), src.nbytes + (1 + add) * dst.nbytes)

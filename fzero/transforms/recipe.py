@@ -171,3 +171,20 @@ def capture_update() -> Transform:
     >>> tx = fz.chain(fz.capture_update(), fz.adam(1e-3))
     """
     return CaptureUpdate()
+
+
+@dataclass(frozen=True)
+class Reproducible(Setting):
+    name = "reproducible"
+
+
+def reproducible() -> Transform:
+    """Makes a run's bits independent of the world size, the stage, the buckets, the transport and offload.
+
+    Weights, optimizer state, buffers and metrics then depend only on the microbatches, the seed, the kind of
+    device and the number of threads. Microbatch i of rank r is number i·W + r of its step, and
+    `Loader(microbatch_size=...)` deals them so. Splits and collectives in the loss are refused.
+
+    >>> tx = fz.chain(fz.reproducible(), fz.adamw(1e-3), fz.shard_optimizer(fz.zero(3)))
+    """
+    return Reproducible()

@@ -7,6 +7,7 @@ import optree
 import torch
 from torch import Tensor
 
+from fzero.grads.norms import limbs, rounded
 from fzero.lowering.rules import ParamGroup
 from fzero.state.store import Store
 from fzero.storage.device import HOST, upload, widest_dtype
@@ -24,10 +25,9 @@ def prepare_fused(
     launches = store.derived(FusedUpdate).launches
     # Here, so that a schedule that raises does so before anything is written.
     ready = _keywords(launches, clock, factors, skip)
-    if store.plan.offloads:
-        # The kernels may run on the host, and a skipped step must not write staging buffers back.
-        if skip.item():
-            return lambda: None
+    if store.plan.offloads and skip.item():  # a skipped step must not write staging buffers back
+        return lambda: None
+    if store.plan.offloads and not store.plan.reproducible:  # the kernels may run on the host
         ready = {launch: optree.tree_map(_number, each | {"skip": None}) for launch, each in ready.items()}  # type: ignore[arg-type,misc]
     for launch, keywords in ready.items():
         _check(store, launch, keywords)
@@ -65,7 +65,7 @@ def _optimize(store: Store, keywords: Keywords) -> None:
     tables: dict[torch.device, Tensor] = {}
     if _layerwise(keywords):
         devices = {store.device, HOST} if store.plan.offloads else {store.device}
-        shape = (len(store.plan.leaf_index), 2)
+        shape = (len(store.plan.leaf_index), 2, *limbs(store.plan))
         tables = {d: torch.zeros(shape, dtype=widest_dtype(d), device=d) for d in devices}
         with store.disk_errors():
             for launch, operands, state, leaf_index in calls(True):
@@ -73,9 +73,10 @@ def _optimize(store: Store, keywords: Keywords) -> None:
                     tables[leaf_index.device][leaf_index] += launch.rule.moments(
                         operands, state, **keywords[launch]
                     )
-        total = store.derived(_is_primary) * sum(t.to(tables[store.device]) for t in tables.values())
+        primary = store.derived(_is_primary).view(-1, *[1] * (len(shape) - 1))
+        total = primary * sum(t.to(tables[store.device]) for t in tables.values())
         store.topology.world.all_reduce(total)()
-        tables = {device: total.to(device) for device in tables}
+        tables = {device: rounded(store.plan, total).to(device) for device in tables}
     with store.disk_errors():
         for launch, operands, state, leaf_index in calls(False):
             squares = tables[leaf_index.device][leaf_index] if launch.rule.layerwise else None
@@ -91,6 +92,6 @@ def _layerwise(launches: Iterable[Launch]) -> bool:
 
 
 def _is_primary(store: Store) -> Tensor:
-    """A column with a flag for each trained leaf."""
-    flags = [[store.topology.primary(store.plan.locations[path].unit)] for path in store.plan.leaf_index]
+    """A flag for each trained leaf."""
+    flags = [store.topology.primary(store.plan.locations[path].unit) for path in store.plan.leaf_index]
     return upload(torch.tensor(flags, device=HOST), store.device)

@@ -60,7 +60,9 @@ class FusedUpdate:
         for unit in store.plan.trained:
             if unit.policy.fused:
                 slabs = unit_slabs(store, unit)
-                device = store.device if memory_of(unit.master_placement) is None else HOST
+                # The host's kernels round differently from an accelerator's.
+                on_host = memory_of(unit.master_placement) is not None and not store.plan.reproducible
+                device = HOST if on_host else store.device
                 if views := views_on(device, unit, slabs):
                     resident.append((unit, unit.owned, views))
                 else:
@@ -107,9 +109,11 @@ class FusedUpdate:
                     places[segment.leaf.path] = place_of(self._seed, segment, part.start - segment.start)
         for (launches, _), by_path in pieces.items():
             path, names = next(iter(by_path.items()))
+            exact = self._topology.plan.reproducible and any(launch.rule.layerwise for launch in launches)
             placed = [places[each] for each in by_path] if path in places else None
             lists = {
-                name: kernels.TensorList((x[name] for x in by_path.values()), places=placed) for name in names
+                name: kernels.TensorList((x[name] for x in by_path.values()), places=placed, exact=exact)
+                for name in names
             }
             leaf_index = self._topology.leaf_indices(by_path, lists["master"].device)
             for launch in launches:

@@ -31,6 +31,16 @@ class Findings:
     updates: dict[tuple[BoundRule, str], Tensor] = field(default_factory=dict)
 
 
+def call_rule(store: Store, bound: BoundRule, method: Callable[..., Any], *args: Any, tile: Tile) -> Any:
+    if bound.rule.pure:
+        return method(*args, tile)
+    history, size = store.history, window_numel(store)
+    start = tile.place.block.position(tile.place.offset) // size * size
+    window = range(start, min(start + size, math.prod(tile.shape)))
+    key = (history.seed, history.calls, bound.index, bound.rule.seed, tile.path, start)
+    return guarded(method, args, tile, window, key, sums=method == bound.rule.measure)
+
+
 class Passage:
     """Collects in `new_state` what the rules that it has passed would store."""
 
@@ -54,18 +64,9 @@ class Passage:
             return arrived.args
         raise FzeroError(f"the rule around {goal.rule.name!r} must call tile.apply on it in every update")
 
-    def call(self, bound: BoundRule, method: Callable[..., Any], *args: Any, tile: Tile) -> Any:
-        if bound.rule.pure:
-            return method(*args, tile)
-        history, size = self._store.history, window_numel(self._store)
-        start = tile.place.block.position(tile.place.offset) // size * size
-        window = range(start, min(start + size, math.prod(tile.shape)))
-        key = (history.seed, history.calls, bound.index, bound.rule.seed, tile.path, start)
-        return guarded(method, args, tile, window, key, sums=method == bound.rule.measure)
-
     def initial_state(self, bound: BoundRule) -> NewState:
         tile, form = self._tile(bound, None), self._store.plan.rule_forms[bound][self._piece.path]
-        state = self.call(bound, bound.rule.init, tile=tile)
+        state = call_rule(self._store, bound, bound.rule.init, tile=tile)
         return check_state(bound.rule, form, state, self._store.device, len(self._params))
 
     def _through(self, nesting: Nesting | None, updates: Tensor, count: Tensor | None) -> Tensor:
@@ -96,7 +97,9 @@ class Passage:
         state = form.treespec.unflatten(tensors)
         if bound is self._goal:
             raise Arrived(updates, state, replace(tile, wrapped=None))
-        new_updates, new_state = check_pair(rule, self.call(bound, rule.update, updates, state, tile=tile))
+        new_updates, new_state = check_pair(
+            rule, call_rule(self._store, bound, rule.update, updates, state, tile=tile)
+        )
         if form.fields or new_state is not state:
             self.new_state |= check_state(rule, form, new_state, self._store.device, len(updates))
         return check_updates(rule, path, new_updates, updates)

@@ -17,6 +17,8 @@ from fzero.storage.stream import Access, stream, tile_numel
 from fzero.update.rounding import place_of, round_back, widened
 
 CPU_WINDOW, DEVICE_WINDOW = 1 << 18, 1 << 23  # elements: one fits the cache, and the other is worth a launch
+# torch runs operations of this size on one thread. Where threads meet, it may round as in a scalar tail.
+_SERIAL_WINDOW = 1 << 14
 Slabs = dict[str, Slab]  # of one unit: "master", "grad", perhaps "weights", and `slot_name` of each slot
 
 
@@ -34,7 +36,9 @@ def slot_name(slot: str) -> str:
 
 def window_numel(store: Store) -> int:
     """Whole leaves are cut into windows from their start. Under every layout, random draws go by window."""
-    return CPU_WINDOW if store.plan.device_type == "cpu" else DEVICE_WINDOW
+    if store.plan.device_type != "cpu":
+        return DEVICE_WINDOW
+    return _SERIAL_WINDOW if store.plan.reproducible and torch.get_num_threads() > 1 else CPU_WINDOW
 
 
 def unit_slabs(store: Store, unit: Unit) -> Slabs:

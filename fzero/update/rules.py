@@ -5,21 +5,19 @@ pass takes all pieces as far as that rule, and keeps only what it needs. The las
 gradient again, and writes.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fzero._torch import shares_memory
-from fzero.errors import FzeroError
 from fzero.grads.handle import GradHandle
 from fzero.lowering.rules import BoundRule
-from fzero.storage.device import widest_dtype
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.protocol import NormRule, measures
+from fzero.update.measuring import measure
 from fzero.update.passage import Findings, Passage
-from fzero.update.pieces import Piece, empty_piece, first_piece, pieces, slot_name
+from fzero.update.pieces import Piece, first_piece, pieces, slot_name
 from fzero.update.results import NewState
 from fzero.update.whole import run_whole
 
@@ -119,27 +117,10 @@ class PreparedUpdate:
         self._whole_state |= state
 
     def _measure(self, bound: BoundRule, paths: Paths) -> None:
-        """Sums the rule's statistics over all pieces and ranks, in one all-reduce."""
-        topology, dtype = self.store.topology, widest_dtype(self.store.device)
-        keys = {path: "" if bound.rule.pools else path for path in paths}
-        totals: dict[str, list[Tensor]] = {key: [] for key in keys.values()}
-        with topology.control.together():
-            for piece in self._counted_pieces(paths):
-                passage = self._passage(piece)
-                updates, state, tile = passage.run_until(bound, self._gradient(piece))
-                parts = passage.call(bound, bound.rule.measure, updates, state, tile=tile)
-                totals[keys[piece.path]] = _add(bound, totals[keys[piece.path]], parts, dtype)
-        if flat := [total.reshape(-1) for each in totals.values() for total in each]:
-            topology.world.all_reduce(joined := torch.cat(flat))()
-            summed = iter(joined.split([len(total) for total in flat]))
-            totals = {key: [next(summed).view(total.shape) for total in each] for key, each in totals.items()}
-        self._findings.totals.update({(bound, path): totals[key] for path, key in keys.items()})
-
-    def _counted_pieces(self, paths: Iterable[str]) -> Iterator[Piece]:
-        """Each element counts on one rank. The others learn the shapes of the sums from an empty piece."""
-        primary = {path: self.store.topology.primary(self.store.plan.locations[path].unit) for path in paths}
-        yield from pieces(self.store, {path: None for path in primary if primary[path]})
-        yield from (empty_piece(self.store, path) for path in primary if not primary[path])
+        totals = measure(
+            self.store, bound, paths, lambda x: self._passage(x).run_until(bound, self._gradient(x))
+        )
+        self._findings.totals.update({(bound, path): each for path, each in totals.items()})
 
     def _write_piece(self, piece: Piece) -> None:
         passage, live = self._passage(piece), piece.tensors.values()
@@ -159,19 +140,3 @@ class PreparedUpdate:
             else:
                 self._whole_state[field] = new  # the leaf's later pieces must still read the old value
         piece.tensors["master"].add_(self._unless_skipped(0.0, updates))
-
-
-def _add(bound: BoundRule, totals: Sequence[Tensor], parts: object, dtype: torch.dtype) -> list[Tensor]:
-    if not (
-        isinstance(parts, list | tuple) and all(isinstance(x, Tensor) and not x.is_complex() for x in parts)
-    ):
-        raise FzeroError(f"`measure` of the rule {bound.rule.name!r} must return a list of real tensors")
-    if totals and [x.shape for x in totals] != [x.shape for x in parts]:
-        raise FzeroError(
-            f"`measure` of the rule {bound.rule.name!r} must return sums, of the same shapes for all tiles"
-        )
-    return (
-        [total + part for total, part in zip(totals, parts, strict=True)]
-        if totals
-        else [x.to(dtype) for x in parts]
-    )

@@ -77,4 +77,8 @@ def _masters(store: Store, paths: Iterable[str]) -> Tensors:
 
 def _move(store: Store, values: Tensors, source: Distribution, target: Distribution) -> dict[str, Tensor]:
     keyed = {store.tensors[path, "param"]: value for path, value in values.items()}
-    return {tensor.path: x for tensor, x in redistribute(store.topology, keyed, source, target).items()}
+    moved = {tensor.path: x for tensor, x in redistribute(store.topology, keyed, source, target).items()}
+    # Math libraries may round differently at another alignment.
+    return (
+        {path: x.clone() for path, x in moved.items()} if store.plan.reproducible and target.whole else moved
+    )
