@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -141,7 +141,7 @@ def mean_loss(
             part = to_device(part, store.device, plan.precision.batch_dtype)
             own = context.views[0].params()  # new containers, as in a step
             with (
-                isolated(context, part) if plan.reproducible else nullcontext(part) as part,
+                isolated(context, part) as part,
                 seeded(store.device, (*key, number)),  # not the loader: its draws are its own
             ):
                 loss = read_loss(loss_fn(own, part, *args), store.device)

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -39,9 +39,8 @@ class Backward:
     ) -> None:
         self._context, self._loss_fn, self._most, self._numbering = context, loss_fn, most, numbering
         self._views = [view for view in context.views if view.bindings.training]
-        self._reducers = [
-            (OrderedReducer if numbering else Reducer)(view, context.agenda) for view in self._views
-        ]
+        kind = OrderedReducer if numbering else Reducer
+        self._reducers = [kind(view, context.agenda) for view in self._views]
         for reducer in self._reducers:
             context.callback(reducer.close)
         self._lead = self._views[0].store
@@ -72,10 +71,7 @@ class Backward:
                     if index < len(microbatches):
                         meetings.microbatch, self._begun = index, index + 1
                         meetings.filler = index >= real
-                        batch = microbatches[index]
-                        with (
-                            isolated(self._context, batch) if self._numbering else nullcontext(batch) as batch
-                        ):
+                        with isolated(self._context, microbatches[index]) as batch:
                             self._microbatch(index, batch, meetings.filler)
                     for reducer in self._reducers:
                         reducer.buckets.flush()
@@ -93,9 +89,9 @@ class Backward:
         batch = to_device(batch, lead.device, precision.batch_dtype)
         before = [view.buffers.snapshot(context.buffer_slots) for view in self._views]
         collectives, joined = self._collectives(), context.meetings().joined
-        place, number = (
-            (0, self._numbering.own[index]) if self._numbering else (lead.plan.data_grid.replica, index)
-        )
+        place, number = lead.plan.data_grid.replica, index
+        if self._numbering:
+            place, number = 0, self._numbering.own[index]
         key = (lead.history.seed, lead.history.calls, place, number)
         with seeded(lead.device, key), torch.enable_grad():
             with phase("forward"), context.autocast(), dtype_hint(lead.plan), ExitStack() as stack:

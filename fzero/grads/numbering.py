@@ -39,7 +39,10 @@ def check_fixed(batch: Any) -> None:
 
 @contextmanager
 def isolated(context: CallContext, batch: Any) -> Iterator[Any]:
-    """Gives a copy of the batch: math libraries may round differently at another alignment."""
+    """Gives the batch, or if the call is reproducible a copy: rounding may depend on its alignment."""
+    if not context.views[0].store.plan.reproducible:
+        yield batch
+        return
     for view in context.views:
         view.bindings.modules.clear()  # what a forward leaves in attributes must not reach the next
     with _deterministic():

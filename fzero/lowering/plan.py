@@ -102,16 +102,9 @@ class Plan:
         capacity = cache(lambda policy: self.sharding.bucket_size or unit_capacity(policy, numel))
         names = named_units(self.sharding.units, leaves)
         blocks = {} if self.sharding.bucket_size else whole_blocks(leaves, policies)
-        self.units = pack(
-            leaves,
-            policies,
-            names,
-            capacity,
-            lambda x: (grid(x).shard, grid(x).shards),
-            blocks,
-            held,
-            world_size if self.reproducible else 1,
-        )
+        position = cache(lambda axes: (grid(axes).shard, grid(axes).shards))
+        parts = world_size if self.reproducible else 1  # each rank then sums a part of every unit
+        self.units = pack(leaves, policies, names, capacity, position, blocks, held, parts)
         self.trained = tuple(unit for unit in self.units if unit.policy.kind == "trained")
         self.regathered = tuple(unit for unit in self.trained if unit.divided and not unit.lazy)
         found = {s.leaf.path: Location(unit, s) for unit in self.units for s in unit.segments}

@@ -53,13 +53,8 @@ def choose_policies(
             spec = ShardSpec()
         dtype, master, grad = _dtypes(leaf, precision, leaf.path in kept or leaf.origin.fp32)
         ordered = Reproducible in recipe.settings and leaf.kind != "buffer"
-        rows = (
-            leaf.path in sparse
-            and not ordered
-            and leaf.kind == "trained"
-            and len(leaf.shape) > 1
-            and leaf.numel > 0
-        )
+        has_rows = leaf.kind == "trained" and len(leaf.shape) > 1 and leaf.numel > 0
+        rows = has_rows and leaf.path in sparse and not ordered
         merge = _merge(leaf, merges[merged[leaf.path]] if leaf.path in merged else None)
         policies[leaf.path] = UnitPolicy(
             leaf.kind,

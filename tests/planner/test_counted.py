@@ -28,6 +28,7 @@ def chains(stage, folder):
         fz.mixed_precision(FP16, grad_dtype=FP16), fz.accumulate(2), fz.sgd(0.1), sharded(overlap=False)
     )
     yield fz.chain(fz.partition({"*.up.weight": fz.muon(0.01), "*": fz.adam(1e-3)}), sharded())
+    yield fz.chain(fz.reproducible(), fz.accumulate(2), fz.lamb(1e-3), sharded())
     if stage:
         disk = fz.Disk(folder)
         spec = fz.zero(stage, offload_optimizer=disk, offload_params=disk if stage == 3 else None)

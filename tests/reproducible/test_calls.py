@@ -79,6 +79,15 @@ def test_one_chain_and_loader_serve_every_world_size(ranks):
     assert ranks(3, with_loader) == ranks(1, with_loader) * 3
 
 
+def test_a_trainer_is_refused():
+    from transformers import Trainer
+
+    from fzero import hf
+
+    with pytest.raises(fz.FzeroError, match="cannot keep the promise"):
+        hf.sharded(Trainer, fz.chain(fz.reproducible(), fz.shard_optimizer()))
+
+
 def refusals():
     tx, ones = chain(2, fz.reproducible(), fz.sgd(0.1)), {"w": torch.ones(2)}
     state = fz.init(tx, ones, device="cpu")

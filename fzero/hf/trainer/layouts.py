@@ -16,7 +16,7 @@ from fzero.hf.trainer.optimizer import OptimizerRules
 from fzero.hf.trainer.parallel import Parallelism
 from fzero.layout.spec import ShardSpec
 from fzero.transforms.precision import DynamicScale, Precision, mixed_precision
-from fzero.transforms.recipe import Accumulate, Transform, accumulate, chain, recipe_of
+from fzero.transforms.recipe import Accumulate, Reproducible, Transform, accumulate, chain, recipe_of
 from fzero.transforms.rules import clip
 from fzero.transforms.sharding import Sharding, shard_optimizer
 
@@ -83,6 +83,11 @@ def layout_of(layout: Any) -> Layout:
         raise FzeroError(
             f"hf.sharded: the layout holds {recipe.rules[0].name if recipe.rules else 'accumulate'}, but the "
             "TrainingArguments set the optimizer, clipping and accumulation; take it out of the layout"
+        )
+    if Reproducible in recipe.settings:
+        raise FzeroError(
+            "hf.sharded cannot keep the promise of fz.reproducible(): a trainer deals its data and seeds its "
+            "dropout by rank; write a loop with fz.extras.Loader(microbatch_size=...)"
         )
     return ChainLayout(layout)
 
