@@ -17,6 +17,9 @@ class Lion8bit(torch.optim.Optimizer):
     def __init__(self, params: Any, lr: float, betas: tuple[float, float], weight_decay: float = 0.0) -> None:
         super().__init__(params, {"lr": lr, "betas": betas, "weight_decay": weight_decay})
 
+    def step(self, closure: Any = None) -> Any:
+        """Trainer calls it, when fzero has made the update."""
+
 
 EIGHT_BIT = {
     "adamw_8bit": AdamW8bit,
