@@ -33,7 +33,7 @@ def check_bits(chain, where, folder):
 @pytest.mark.parametrize(
     ("chain", "where"),
     cases(
-        [("adamw", "optimizer on host")],
+        [],
         product(["adamw", "a rule before"], ["device", "optimizer on host", "weights on host", "disk"]),
     ),
 )

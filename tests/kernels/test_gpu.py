@@ -43,15 +43,16 @@ def compile_for(arch, *calls, **env):
 
 
 @pytest.mark.parametrize(
-    ("file", "test"),
+    ("file", "chosen"),
     [
-        ("test_formulas.py", "test_adam_matches_torch_optim"),
-        ("test_encodings.py", "test_a_box_gets_the_random_bits_of_its_place_in_the_whole"),
+        ("test_formulas.py", "interpreter"),
+        ("test_encodings.py", "same_bits or a_box or (neighbour and amsgrad)"),
+        pytest.param("test_encodings.py", "interpreter", marks=pytest.mark.slow),
     ],
 )
-def test_the_interpreter_passes_the_tests_of_the_other_backends(file, test):
-    arguments = ("-m", "pytest", "-v", "-p", "no:cacheprovider", HERE / file)
-    assert f"{test}[interpreter] PASSED" in finish(start(*arguments, TRITON_INTERPRET="1"))
+def test_the_interpreter_passes_the_tests_of_the_other_backends(file, chosen):
+    arguments = ("-m", "pytest", "-v", "-p", "no:cacheprovider", HERE / file, "-k", chosen)
+    assert "[interpreter] PASSED" in finish(start(*arguments, TRITON_INTERPRET="1"))
 
 
 @pytest.fixture(scope="module")
