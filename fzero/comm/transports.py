@@ -127,6 +127,17 @@ class Pairwise(Transport):
         into[self.rank].copy_(parts[self.rank])
         return wait
 
+    def fold(self, whole: Tensor, total: Tensor, scratch: Tensor, add: bool) -> Wait:
+        terms = list(scratch.view(self.size, -1))
+        terms[self.rank] = self._shard(whole, self.rank)
+        arrived = self._swap([terms[peer] for peer in self._peers()], self._others(whole))
+
+        def wait() -> None:
+            arrived()
+            add_in_order(total, terms, add)
+
+        return wait
+
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 

@@ -5,15 +5,16 @@ and it adds them to its sum one by one, in the order of ranks. A missing gradien
 """
 
 from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fzero.comm.agenda import Agenda
+from fzero.comm.agenda import Agenda, Task
 from fzero.errors import FzeroError
 from fzero.grads.buckets import Buckets
-from fzero.grads.reduce import Reducer, reals
+from fzero.grads.reduce import IN_FLIGHT, Reducer, reals
 from fzero.layout.units import Unit
 from fzero.params.state_view import StateView
 from fzero.storage.slab import no_wait
@@ -24,25 +25,30 @@ class OrderedBuckets(Buckets):
 
     def __init__(self, view: StateView, agenda: Agenda, codes: Mapping[Unit, int]) -> None:
         super().__init__(view, agenda, codes)
-        self.awaited: dict[Unit, None] = {}  # those that some rank holds back, for another that was not ready
-        self._taken: set[tuple[Unit, int]] = set()
-        self._ended = False
+        (self._code,) = set(codes.values())
+        self.begin()
 
     def begin(self) -> None:
-        self._taken, self._ended = set(), False
+        self._taken: set[tuple[Unit, int]] = set()
+        self._full: set[Unit] = set()
+        self._ended = False
 
     def has(self, unit: Unit) -> bool:
         return unit in self._open
 
     def is_ready(self, unit: Unit) -> bool:
-        return self._ended or (self.has(unit) and len(self._open[unit].written) == len(unit.segments))
+        return self._ended or unit in self._full
 
     def flush(self) -> None:
         self._ended = True
-        super().flush()
-        for unit in list(self.awaited):
-            if unit in self.awaited:  # it may have gone out on the way to another
-                self._agenda.need(self._codes[unit])
+        self._arrived.clear()
+        self._agenda.need(self._code)
+
+    def _send(self, unit: Unit) -> None:
+        self._full.add(unit)
+        # Ranks wait for each other when they ask, so they ask for several at a time.
+        if len(self._full) % IN_FLIGHT == 0:
+            self._agenda.need(self._code)
 
     def _take(self, unit: Unit, index: int, leaf: Tensor) -> None:
         if (unit, index) in self._taken:
@@ -61,10 +67,13 @@ class OrderedBuckets(Buckets):
 
 
 class OrderedReducer(Reducer):
-    """The task of a unit first asks, on the host, whether all are ready. If not, the last asks again."""
+    """One task serves all units: ranks say on the host which are ready, and sum those that are on all."""
 
-    buckets_type = OrderedBuckets
     buckets: OrderedBuckets
+
+    def _make_buckets(self, view: StateView, agenda: Agenda) -> Buckets:
+        code = agenda.add(Task(self._start_ready))
+        return OrderedBuckets(view, agenda, dict.fromkeys(self._plan.trained, code))
 
     def begin_round(self, last: bool) -> None:
         self.buckets.begin()
@@ -77,15 +86,16 @@ class OrderedReducer(Reducer):
             total = self._total(unit)
             self._launch(unit, replicas.all_gather(reals(total)), total, total, (), add=False)
 
+    def _start_ready(self) -> None:
+        units, buckets = self._plan.trained[::-1], self.buckets
+        own = np.packbits([[buckets.is_ready(unit), buckets.has(unit)] for unit in units])
+        words = self._store.topology.control.gather(np.pad(own, (0, -len(own) % 8)).view(np.int64).tolist())
+        flags = np.unpackbits(np.array(words, np.int64).view(np.uint8), axis=1, count=2 * len(units))
+        for unit in compress(units, flags[:, 0::2].all(0) & flags[:, 1::2].any(0)):
+            self._start(unit)
+
     def _start(self, unit: Unit) -> None:
         topology, grid, buckets = self._store.topology, self._plan.grid(unit), self.buckets
-        ready, held = np.array(topology.control.gather([buckets.is_ready(unit), buckets.has(unit)])).T
-        if not held.any():
-            return
-        if not ready.all():
-            buckets.awaited[unit] = None
-            return
-        buckets.awaited.pop(unit, None)
         while any(each.unit is unit for each in self._in_flight):
             self._land(1)
         flat, total, world = self._in_rank_order(unit, buckets.pop(unit)), self._total(unit), topology.world

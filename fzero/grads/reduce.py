@@ -17,7 +17,7 @@ from fzero.params.state_view import StateView
 from fzero.state.store import Store
 from fzero.storage.slab import Wait
 
-_IN_FLIGHT = 2  # reductions that may hold borrowed memory. With fewer, ranks stall on each other
+IN_FLIGHT = 2  # reductions that may hold borrowed memory. With fewer, ranks stall on each other
 
 
 class _InFlight(NamedTuple):
@@ -45,8 +45,6 @@ def _hybrid_units(store: Store) -> set[Unit]:
 class Reducer:
     """Fills one state's grad slabs, for one step. Each unit's reduction is a task on the agenda."""
 
-    buckets_type = Buckets
-
     def __init__(self, view: StateView, agenda: Agenda) -> None:
         self._store, self._plan, self._pool = view.store, view.store.plan, view.store.grad_pool
         self._squares = no_squares(view.store.topology)
@@ -56,8 +54,11 @@ class Reducer:
         self._last_round = False  # unlike the last microbatch, it begins at the same task on all ranks
         self._across_replicas: dict[Unit, Wait] = {}  # sums in slabs on the device that have been started
         self._hybrid = view.store.derived(_hybrid_units)
+        self.buckets = self._make_buckets(view, agenda)
+
+    def _make_buckets(self, view: StateView, agenda: Agenda) -> Buckets:
         codes = {unit: agenda.add(Task(partial(self._start, unit))) for unit in self._plan.trained}
-        self.buckets = self.buckets_type(view, agenda, codes)
+        return Buckets(view, agenda, codes)
 
     def begin_round(self, last: bool) -> None:
         self._last_round = last
@@ -117,7 +118,7 @@ class Reducer:
         goes_on = self._last_round and unit in self._hybrid and not self._plan.reductions[unit].offloaded
         urgent = goes_on or any(map(self._pool.owns, (buffer, *spent)))
         self._in_flight.append(_InFlight(unit, wait, total, buffer, spent, add, goes_on, urgent))
-        while sum([each.urgent for each in self._in_flight]) > _IN_FLIGHT:
+        while sum([each.urgent for each in self._in_flight]) > IN_FLIGHT:
             self._land(1)
 
     def _land(self, count: int) -> None:
