@@ -40,6 +40,11 @@ class Group:
     def all_reduce(self, tensor: Tensor, op: str = "SUM") -> Wait:
         return no_wait if self.alone else self._use("all_reduce", tensor, 2).all_reduce(tensor, op)
 
+    def sum_now(self, tensor: Tensor) -> None:
+        """An `all_reduce` with nothing to overlap, for which latency counts."""
+        if not self.alone:
+            self._use("all_reduce", tensor, 2).sum_now(tensor)
+
     def broadcast(self, tensor: Tensor, source: int = 0) -> Wait:
         """From the group's rank number `source`."""
         return no_wait if self.alone else self._use("broadcast", tensor).broadcast(tensor, source)

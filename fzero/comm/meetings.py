@@ -183,7 +183,7 @@ class Meetings:
             shape = (0 if wanted.wish == Wish.ALL_GATHER else wanted.rows, wanted.width)
             matrix = torch.zeros(shape, dtype=_DTYPES[wanted.dtype], device=self._device)
         if wanted.wish in (Wish.SUM, Wish.COUNT):
-            group.all_reduce(matrix)()
+            group.sum_now(matrix)
         elif wanted.wish == Wish.ALL_GATHER:
             padded = matrix.new_empty(group.size, max(rows), wanted.width)
             padded[group.rank, : len(matrix)] = matrix

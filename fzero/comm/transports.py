@@ -80,6 +80,9 @@ class Transport:
 
         return wait
 
+    def sum_now(self, tensor: Tensor) -> None:
+        self.all_reduce(tensor, "SUM")()
+
     def _start(self, collective: Callable[..., object], *args: object) -> Wait:
         return partial(self._channel.wait, self._work(collective, *args))
 
@@ -137,6 +140,13 @@ class Pairwise(Transport):
             add_in_order(total, terms, add)
 
         return wait
+
+    def sum_now(self, tensor: Tensor) -> None:
+        if self.size > 2:
+            return super().sum_now(tensor)
+        other = torch.empty_like(tensor)  # one hop, where a ring takes two and a thread
+        self._swap([other], [tensor])()
+        tensor.add_(other)
 
     def _peers(self) -> list[int]:
         return [(self.rank + step) % self.size for step in range(1, self.size)]
