@@ -83,8 +83,7 @@ class _Chains:
             numbering = Numbering([count for (count,) in control.gather([real])], control.rank)
         if topology.plan.split_axes:
             # Reading a batch that lies on the device is a wait, which only the first step takes.
-            microbatches, real, _ = align(topology, microbatches, read_devices=not topology.compared_batches)
-            topology.compared_batches = True
+            microbatches, real, _ = align(topology, microbatches, read_devices=topology.first_step)
         with torch.inference_mode(False), CallContext(stores, args, training=True) as context:
             backward = Backward(
                 context, lambda params, *rest: loss_fn(self.pack(params), *rest), most, numbering

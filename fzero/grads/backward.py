@@ -19,6 +19,7 @@ from fzero.grads.loss import Loss, LossSums, loss_sums, read_loss
 from fzero.grads.norms import rounded
 from fzero.grads.numbering import Numbering, isolated
 from fzero.grads.ordered import OrderedReducer
+from fzero.grads.partners import compare_losses
 from fzero.grads.phases import phase
 from fzero.grads.reduce import Reducer
 from fzero.grads.weighting import Weighting, may_communicate
@@ -78,6 +79,10 @@ class Backward:
         same_hooks = bool(rounds) and self._context.agenda.votes["hooks"].agreed
         if rounds:  # with none, no rank had a microbatch
             self._check_ballots()
+        topology = self._lead.topology
+        if topology.first_step and topology.plan.shared_axes and self._lead.device.type != "meta":
+            compare_losses(topology, self._sums.vector[LossSums.TOTAL])
+        topology.first_step = False
         with phase("reduce"):
             squares = [reducer.finish() for reducer in self._reducers]
             if any(view.store.plan.offloads for view in self._views):

@@ -5,6 +5,7 @@ that has run out still holds blocks that the rest need. It runs a filler: a micr
 """
 
 import pickle
+import warnings
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -49,6 +50,17 @@ def align(topology: Topology, microbatches: Sequence[Any], *, read_devices: bool
         lent = control.exchange(offer)[counts.argmax()]
         fillers = fillers or [pickle.loads(lent)]
     return Aligned(own + fillers * (most - len(own)), len(own), counts.tolist())
+
+
+def compare_losses(topology: Topology, total: Tensor) -> None:
+    """Warns if ranks that share a batch differ in their totals. All call it, and it waits for the device."""
+    totals = np.array(topology.control.exchange(total.item()))[topology.plan.data_grid.ranks[..., 0]]
+    if np.isfinite(totals).all() and not np.allclose(totals, totals[:1], rtol=1e-4, atol=0):
+        warnings.warn(
+            f"fzero: ranks along {list(topology.plan.shared_axes)} share a batch, but return different "
+            "losses, which the step averages; a term that is computed from a block needs a psum",
+            stacklevel=2,
+        )
 
 
 def _digest(batch: Any, read_devices: bool) -> int:

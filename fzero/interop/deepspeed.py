@@ -9,7 +9,7 @@ from fzero.interop import batch, optimizer
 from fzero.interop.code import Call
 from fzero.interop.config import Config, Draft, deterministic, find_world, loader
 from fzero.interop.deepspeed_keys import DEEPSPEED
-from fzero.interop.parallel import axes_in, parallel
+from fzero.interop.parallel import parallel
 from fzero.interop.precision import precision
 from fzero.interop.reading import Source, read
 from fzero.interop.settings import Settings
@@ -86,7 +86,7 @@ def draft(source: Source, auto: Any, given: Any, world_size: int | None, train: 
     parts = {
         "tx": Call(chain, *filter(None, transforms), sharded),
         "make_loader": total and loader(total, steps, drop_last=_drop_last(s), layout=layout),
-        "axes": axes_in(s) or None,
+        "axes": groups.axes or None,
         "save_options": _save_options(s),
         "layer_drop": _layer_drop(s),
         "eigenvalue": _eigenvalue(s),

@@ -65,7 +65,6 @@ def _any_enabled(value: Any) -> bool:
 
 
 # False also overrides the model, so unlike a flag it does not mean off.
-_EITHER = Kind(FLAG.name, lambda raw: None if FLAG.convert(raw) is None else "set")
 
 
 _OPTIMIZER = block(
@@ -471,9 +470,7 @@ DEEPSPEED = block(
               "disable_triton_grouped_mm combine_impl row_weighting_impl gate_up_impl overlap_weight_grad "
               "deferred_dw_flush_period deferred_dw_rows_per_expert comm_backend comm_num_sm comm_qp_margin "
               "comm_max_tokens_per_rank skip_recompute_combine", ANY, "it tunes DeepSpeed's own layers"),
-        refused("route_norm", _EITHER, _OWN_ROUTER),
-        refused("route_scale", NUMBER, _OWN_ROUTER, on=lambda scale: scale != 1),
-        refused("top_k score_func score_apply num_expert_groups num_limited_groups routed_scaling_factor "
-                "expert_activation load_balance_coeff", ANY, _OWN_ROUTER),
+        inert("route_norm route_scale top_k score_func score_apply num_expert_groups num_limited_groups "
+              "routed_scaling_factor expert_activation load_balance_coeff", ANY, _OWN_ROUTER),
     ),
 )  # fmt: skip

@@ -21,6 +21,11 @@ class Parallel(NamedTuple):
     sizes: dict[str, int]
 
     @property
+    def axes(self) -> dict[str, str]:
+        """The keywords for `hf.parallelize`."""
+        return {axis: axis for axis in self.sizes}
+
+    @property
     def same_batch(self) -> list[str]:
         return [axis for axis in self.sizes if axis != "experts"]
 
@@ -39,23 +44,22 @@ class Parallel(NamedTuple):
         return {"*": tuple(Call(Split, axis, None) for axis in self.same_batch)} if self.same_batch else None
 
 
-def _keys(s: Settings) -> dict[str, str]:
+def _keys(s: Settings, world: int) -> dict[str, str]:
     """For each axis of several ranks, the key that has its size. Ranks count along the last axis first."""
     tensor = {path: s[path] for path in _TENSOR if s.has(path) and s[path] > 1}
     if len(set(tensor.values())) > 1:
         s.fail(f"{' and '.join(f'{path} is {size}' for path, size in tensor.items())}; keep one")
     paths = {"experts": _EXPERTS} if s.is_on("expert_parallel") else {}
     paths |= {"sequence": _SEQUENCE, "tensor": next(iter(tensor), _TENSOR[0])}
-    return {axis: path for axis, path in paths.items() if (s[path] or 1) > 1}
-
-
-def axes_in(s: Settings) -> dict[str, str]:
-    """The keywords for `hf.parallelize`."""
-    return {axis: axis for axis in _keys(s)}
+    paths = {axis: path for axis, path in paths.items() if (s[path] or 1) > 1}
+    if "experts" in paths and world % math.prod(s[path] for path in paths.values()):
+        # Its ranks have their own batches, so the run is the same without it.
+        s.notes.append(f"{paths.pop('experts')} has no effect: its axis does not fit {world} ranks")
+    return paths
 
 
 def parallel(s: Settings, world: int, origin: str) -> Parallel:
-    paths = _keys(s)
+    paths = _keys(s, world)
     sizes = {axis: s[path] for axis, path in paths.items()}
     product = " x ".join(f"{paths[axis]} {size}" for axis, size in sizes.items())
     if world % (ranks := math.prod(sizes.values())):

@@ -33,7 +33,7 @@ class Topology:
         self.plan, self.device, self.alone = plan, device, control.alone
         self.eval_rounds: Rounds = {}  # no sum depends on these, so checkpoints leave them out
         self.visible_first_use: dict[Unit, bool] = {}  # what `Arrivals` has found out in earlier steps
-        self.compared_batches = False  # whether a step has compared those of ranks that must share one
+        self.first_step = True  # which may wait for the device, to compare ranks that share a batch
         # On an accelerator, backward's gathers would otherwise queue behind its reductions.
         overlaps = plan.device_type != "cpu" and plan.sharding.overlap
         self._contended = {unit.policy.axes for unit in plan.trained if unit.lazy and overlaps}

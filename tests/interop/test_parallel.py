@@ -55,13 +55,20 @@ def test_sizes_of_one_and_blocks_that_are_off_make_no_mesh():
         (SEQUENCE | {"data_parallel_size": 4}, "data_parallel_size is 4, but .* leaves 2"),
         ({"tensor_parallel": {"autotp_size": 2, "tp_size": 4}}, "autotp_size is 2 and .*tp_size is 4"),
         (TENSOR | {"train_batch_size": 6}, r"world size 2 \(4 ranks in groups of 2"),
-        ({"expert_parallel": {"enabled": True, "top_k": 1}}, "top_k is refused: the model's own router"),
-        ({"expert_parallel": {"enabled": True, "route_norm": False}}, "route_norm is refused"),
     ],
 )
 def test_bad_keys(keys, message):
     with pytest.raises(fz.FzeroError, match=message):
         fz.from_deepspeed(BASE | keys, world_size=4)
+
+
+def test_expert_keys_that_cannot_be_followed_are_noted():
+    keys = {"expert_parallel": {"enabled": True, "autoep_size": 8, "top_k": 1}}
+    config = fz.from_deepspeed(BASE | keys, world_size=4)
+    assert config.tx == fz.from_deepspeed(BASE, world_size=4).tx and not config.axes
+    assert all(
+        any(f"{key} has no effect" in note for note in config.notes) for key in ("autoep_size", "top_k")
+    )
 
 
 def _train(cut):

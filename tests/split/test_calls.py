@@ -117,6 +117,16 @@ def test_mixed_precision_stays_near(ranks):
     ranks(4, in_sixteen_bits)
 
 
+def forgetting_a_psum():
+    tx = chain(1, split=TENSOR)
+    with pytest.warns(UserWarning, match="return different losses"):
+        fz.make_step(tx, lambda w, x: w["up"].square().sum())(initial(tx), None)
+
+
+def test_a_term_on_a_block_alone_is_warned_of(ranks):
+    ranks(4, forgetting_a_psum)
+
+
 def draws_and_data():
     tx, masks = chain(1, split={"*": fz.Split("tensor", None)}), []
 

@@ -14,8 +14,9 @@ from fzero.hf.trainer.layouts import Training, frozen_chain, with_precision
 from fzero.hf.trainer.optimizer import OptimizerRules
 from fzero.hf.trainer.parallel import Parallelism
 from fzero.interop import Config, from_deepspeed
+from fzero.interop.config import find_world
 from fzero.interop.deepspeed_keys import DEEPSPEED
-from fzero.interop.parallel import axes_in
+from fzero.interop.parallel import parallel
 from fzero.interop.reading import Source, read
 from fzero.interop.settings import Settings
 from fzero.transforms.hyperparams import Hyperparam
@@ -41,7 +42,8 @@ class DeepSpeedLayout:
                 f"hf.sharded: a DeepSpeed config has its own mesh, so leave {next(iter(given.axes))}= out; "
                 "set its tensor_parallel.autotp_size, expert_parallel.autoep_size or sequence_parallel_size"
             )
-        return dataclasses.replace(given, axes=axes_in(Settings(DEEPSPEED, self._config, "hf.sharded")))
+        settings = Settings(DEEPSPEED, self._config, "hf.sharded")
+        return dataclasses.replace(given, axes=parallel(settings, *find_world(None, "hf.sharded")).axes)
 
     def sharding(self, args: Any) -> Transform:
         return recipe_of(self._inference(args)).get(Sharding)
