@@ -11,14 +11,14 @@ from torch import Tensor
 
 RUN = 1024  # elements of a tensor, counted from its start, whose ordinary sum is one term
 _BITS = 26
-_LOWEST = -1074  # the exponent of the least float64
-LIMBS = 81
+_LOWEST = -1022  # smaller bits are dropped, as a process may have denormals flushed to zero
+LIMBS = 79
 
 
 def by_owner(terms: Tensor, owners: Tensor, count: int) -> Tensor:
     """Adds rows of float64 `terms`, none negative, for each of `count` owners: [count, columns, LIMBS]."""
     columns, finite = terms.shape[1], terms.isfinite()
-    highest = (((terms.view(torch.int64) >> 52) & 0x7FF) + 51) // _BITS  # the limb of its first bit
+    highest = (((terms.view(torch.int64) >> 52) & 0x7FF) - 1) // _BITS  # the limb of its first bit
     first = (owners.long()[:, None] * columns + torch.arange(columns, device=terms.device)) * LIMBS
     limbs, rest = terms.new_zeros(count * columns * LIMBS), terms
     for below in range(3):

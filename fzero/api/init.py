@@ -24,7 +24,7 @@ from fzero.state.topology import Topology
 from fzero.state.train_state import TrainState
 from fzero.state.weights import Source
 from fzero.storage.device import widest_dtype
-from fzero.transforms.recipe import Recipe, Transform, recipe_of
+from fzero.transforms.recipe import Recipe, Reproducible, Transform, recipe_of
 from fzero.update.starting import initialize_rules
 
 
@@ -139,6 +139,8 @@ def check_alike(control: ControlGroup, recipe: Recipe, tree: Tree, others: dict[
     facts |= {f"the ties of {leaf.path!r}": str(leaf.aliases) for leaf in tree.leaves if leaf.aliases}
     facts |= {f"the merge of {leaf.path!r}": leaf.merge for leaf in tree.leaves if leaf.merge}
     facts |= {f"transform {number}": line for number, line in enumerate(recipe.lines())} | others
+    if Reproducible in recipe.settings:
+        facts["the number of threads"] = str(torch.get_num_threads())
     if not control.vote(facts=zlib.crc32(repr(sorted(facts.items())).encode()))["facts"].agreed:
         first = control.first(facts)
         with control.together():

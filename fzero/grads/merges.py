@@ -25,7 +25,8 @@ class Aux:
 
     "mean" is weighted by the loss's count, as for anything unmarked. "sum", "max" and "min" go element by
     element, take every microbatch whatever its count, and keep integers exact, as int64. "concat" joins along
-    the first axis, in the order of ranks and then of microbatches; the lengths may differ.
+    the first axis, in the order of ranks and then of microbatches, or under `fz.reproducible()` in that of
+    their numbers; the lengths may differ.
 
     >>> def loss_fn(params, x):
     ...     aux = {"largest": fz.Aux(x.max(), "max"), "odd": fz.Aux(x[x % 2 == 1], "concat")}

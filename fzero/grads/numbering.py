@@ -43,8 +43,9 @@ def isolated(context: CallContext, batch: Any) -> Iterator[Any]:
     if not context.views[0].store.plan.reproducible:
         yield batch
         return
-    for view in context.views:
-        view.bindings.modules.clear()  # what a forward leaves in attributes must not reach the next
+    for view in context.views:  # what a forward leaves in attributes and buffers must not reach the next
+        view.bindings.modules.clear()
+        view.buffers.reset()
     with _deterministic():
         yield map_tensors(Tensor.clone, batch)
 
@@ -54,12 +55,14 @@ def _deterministic() -> Iterator[None]:
     """torch then refuses, by name, an operation for which it has no deterministic kernel."""
     options: Any = torch.utils.deterministic
     mode, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
-    tunes = torch.backends.cudnn.benchmark
+    tunes, fuses = torch.backends.cudnn.benchmark, torch.backends.mha.get_fastpath_enabled()
     try:
         torch.set_deterministic_debug_mode(mode or "error")
         options.fill_uninitialized_memory = fills and mode > 0
         torch.backends.cudnn.benchmark = False
+        torch.backends.mha.set_fastpath_enabled(False)  # it rounds differently on sharded weights
         yield
     finally:
         torch.set_deterministic_debug_mode(mode)
         options.fill_uninitialized_memory, torch.backends.cudnn.benchmark = fills, tunes
+        torch.backends.mha.set_fastpath_enabled(fuses)

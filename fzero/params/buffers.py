@@ -93,7 +93,7 @@ class Buffers:
     def keep(self, slots: Sequence[BufferSlot], count: Tensor | float, after: Flats, before: Flats) -> None:
         """Ends a microbatch with the values `after` its forward, or those `before` if it counted nothing.
 
-        In a reproducible step, every microbatch starts from the state's values.
+        A reproducible step sets them aside instead, for `merge_microbatches`.
         """
         if self._store.plan.reproducible and after:
             counted = torch.zeros((), device=self._store.device) + count > 0
@@ -110,6 +110,13 @@ class Buffers:
         for table, name, buffer in slots:
             if id(buffer) in own:
                 table[name] = buffer
+
+    def reset(self) -> None:
+        """Gives all buffers the state's values again."""
+        for unit, flat in self._flats.items():
+            flat.copy_(self._store.weights(unit).get(range(unit.numel)))
+        for buffer, _, memory in self._lent.values():
+            buffer.data = memory
 
     def merge(self, had_data: Tensor) -> Flats:
         """The values after the step. All ranks call it."""

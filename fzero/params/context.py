@@ -86,7 +86,9 @@ class CallContext(ExitStack):
         for view in self.views:
             precision = view.store.plan.precision
             if precision.autocast and (view.bindings.training or not (lead.training or lead.input_dtype)):
-                return torch.autocast(view.store.device.type, precision.dtype)
+                # The cache joins a weight's uses only if it is a leaf, which depends on the stage.
+                caches = False if self.views[0].store.plan.reproducible else None
+                return torch.autocast(view.store.device.type, precision.dtype, cache_enabled=caches)
         return nullcontext()
 
     @contextmanager

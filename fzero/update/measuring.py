@@ -26,13 +26,14 @@ def measure(
 ) -> dict[str, list[Tensor]]:
     """The rule's totals by path, in one all-reduce. `reach` takes a piece as far as the rule."""
     topology, dtype, ordered = store.topology, widest_dtype(store.device), store.plan.reproducible
-    calls = _whole_windows(store, bound, paths, reach) if ordered else map(reach, _counted(store, paths))
+    waves = _by_unit(store, bound, paths, reach) if ordered else [map(reach, _counted(store, paths))]
     keys = {path: "" if bound.rule.pools and not ordered else path for path in paths}
     totals: dict[str, list[Tensor]] = {key: [] for key in keys.values()}
-    with topology.control.together():
-        for updates, state, tile in calls:
-            parts = call_rule(store, bound, bound.rule.measure, updates, state, tile=tile)
-            totals[keys[tile.path]] = _add(bound, totals[keys[tile.path]], parts, dtype)
+    for calls in waves:
+        with topology.control.together():
+            for updates, state, tile in calls:
+                parts = call_rule(store, bound, bound.rule.measure, updates, state, tile=tile)
+                totals[keys[tile.path]] = _add(bound, totals[keys[tile.path]], parts, dtype)
     if flat := [total.reshape(-1) for each in totals.values() for total in each]:
         topology.world.all_reduce(joined := torch.cat(flat))()
         summed = iter((joined + 0).split([len(total) for total in flat]))  # -0 becomes 0 on one rank too
@@ -59,10 +60,23 @@ class _Whole(NamedTuple):
     tile: Tile
 
 
-def _whole_windows(
+def _by_unit(
     store: Store, bound: BoundRule, paths: Collection[str], reach: Callable[[Piece], Arguments]
+) -> Iterator[Iterator[Arguments]]:
+    """Where shards end would change the order of a sum, so one rank measures each leaf. All ranks walk it."""
+    owners = Distribution(True, choose_owners(bound, store.plan.locations, store.plan.grid))
+    for unit in store.plan.trained:
+        if own := [segment.leaf.path for segment in unit.segments if segment.leaf.path in paths]:
+            yield _whole_windows(store, bound, own, reach, owners)
+
+
+def _whole_windows(
+    store: Store,
+    bound: BoundRule,
+    paths: Collection[str],
+    reach: Callable[[Piece], Arguments],
+    target: Distribution,
 ) -> Iterator[Arguments]:
-    """Where shards end would change the order of a sum, so one rank measures each leaf. All ranks call it."""
     plan, tiles = store.plan, {}
     rows: dict[str, list[list[Tensor]]] = defaultdict(list)
     with store.topology.control.together():
@@ -70,7 +84,7 @@ def _whole_windows(
             updates, state, tiles[piece.path] = reach(piece)
             fields: list[Any] = plan.rule_forms[bound][piece.path].treespec.flatten_up_to(state)
             rows[piece.path].append([x.clone() for x in (updates, tiles[piece.path].params, *fields)])
-    target, wholes = Distribution(True, choose_owners(bound, plan.locations, plan.grid)), []
+    wholes = []
     for path in paths:
         param, columns = store.tensors[path, "param"], []
         for column, by_element in zip(

@@ -13,7 +13,7 @@ from fzero_kernels.exact import RUN, by_owner
 
 
 @settings(max_examples=60)
-@given(st.lists(st.floats(0, 1e300), min_size=1, max_size=20))
+@given(st.lists(st.floats(1e-290, 1e300) | st.just(0.0), min_size=1, max_size=20))
 def test_limbs_hold_the_sum_without_rounding(terms):
     limbs = by_owner(torch.tensor(terms, dtype=torch.float64)[:, None], torch.zeros(len(terms)), 1)
     assert sum(map(Fraction, limbs.view(-1).tolist())) == sum(map(Fraction, terms))
@@ -23,6 +23,15 @@ def test_what_is_not_finite_stays_so():
     terms = torch.tensor([[1.0], [math.inf], [math.nan], [1.7e308]], dtype=torch.float64)
     sums = by_owner(terms, torch.tensor([0, 0, 1, 2]), 3).sum(-1).view(-1).tolist()
     assert sums[0] == math.inf and math.isnan(sums[1]) and sums[2] == 1.7e308
+
+
+def test_zeros_stay_zeros_when_denormals_are_flushed():
+    torch.set_flush_denormal(True)
+    try:
+        limbs = by_owner(torch.tensor([[0.0], [4.0]], dtype=torch.float64), torch.zeros(2), 1)
+    finally:
+        torch.set_flush_denormal(False)
+    assert limbs.sum() == 4
 
 
 def check_cuts(backend, device):

@@ -10,7 +10,7 @@ from torch import nn
 
 import fzero as fz
 from tests import reference as ref
-from tests.support import TIGHT, chain
+from tests.support import TIGHT, chain, noise
 
 
 def against_torch():
@@ -35,6 +35,40 @@ def test_each_microbatch_starts_from_the_buffers_of_the_state():
     assert state.params["running_mean"] == (0.5 * 2 + 0.5 * 8) / 2
     assert state.params["num_batches_tracked"] == 1
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+class Stateful(nn.Module):
+    """It uses a materialised weight twice, and changes buffers in any mode."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rnn, self.wide = nn.GRU(9, 11), nn.Linear(11, 30_000)  # wider than a window
+        self.register_buffer("peak", torch.ones(()))
+        self.register_buffer("uses", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.peak.add_(x.abs().max())
+        self.uses.data = self.uses + 1
+        return self.wide(self.rnn(x)[0]).float().square().mean() * self.peak * self.uses
+
+
+def with_state_in_modules(stage):
+    threads, (params, apply) = torch.get_num_threads(), fz.from_module(Stateful())
+    torch.set_num_threads(3)
+    try:
+        rules = fz.mixed_precision(torch.bfloat16, autocast=True), fz.optim.lars(0.1)
+        tx = chain(stage, fz.reproducible(), fz.accumulate(3), *rules, replicate_below=0)
+        state, other = (fz.init(tx, params, device="cpu") for _ in range(2))
+        batch = fz.Microbatches([noise(0, n, 4, 9).float() for n in range(3)][fz.rank() :: fz.world_size()])
+        state, _ = fz.make_step(tx, lambda p, x, q: apply(p, x) * apply(q, x))(state, batch, other)
+        return fz.digest(state), fz.mean_loss(apply, state, [batch])[0].item()
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_buffers_of_read_only_states_threads_and_autocast_change_no_bit(ranks):
+    assert ranks(2, with_state_in_modules, 3) == ranks(1, with_state_in_modules, 0) * 2
 
 
 class Augmented:

@@ -120,7 +120,7 @@ def test_mixed_precision_stays_near(ranks):
 def forgetting_a_psum():
     tx = chain(1, split=TENSOR)
     with pytest.warns(UserWarning, match="return different losses"):
-        fz.make_step(tx, lambda w, x: w["up"].square().sum())(initial(tx), None)
+        fz.make_step(tx, lambda w, x: w["up"].square().sum())(initial(tx), torch.ones(3))
 
 
 def test_a_term_on_a_block_alone_is_warned_of(ranks):
