@@ -94,6 +94,22 @@ def test_sixteen_bits_with_a_frozen_head(dtype):
     assert (moved - body.grad).norm() < 2 * torch.finfo(dtype).eps * moved.norm()
 
 
+@pytest.mark.parametrize("form", ["weight", "module", "derived", "autocast"])
+def test_the_gradients_of_many_tiles_add_up_in_fp32(form):
+    hidden, labels = (noise(0, 0, 1, 256, WIDTH) + 1).bfloat16(), _labels(0, 0, 1, 256).clamp(max=2)
+    layer = torch.nn.Linear(WIDTH, CLASSES, dtype=torch.float32 if form == "autocast" else torch.bfloat16)
+    layer.load_state_dict({"weight": _params()["head"].bfloat16() / 8, "bias": torch.zeros(CLASSES)})
+    derived = layer.weight * 1
+    head = {"weight": layer.weight, "derived": lambda x: x @ derived.T}.get(form, layer)
+    with torch.autocast("cpu", enabled=form == "autocast"):
+        total = tiled_cross_entropy(hidden, head, labels, tile=1).total
+    exact = layer.weight.detach().double().requires_grad_()
+    F.cross_entropy(hidden[0].double() @ exact.T, labels[0], reduction="sum").backward()
+    for _ in range(2):  # a second backward starts afresh
+        (grad,) = torch.autograd.grad(total, layer.weight, retain_graph=True)
+        assert (grad - exact.grad).norm() < 2**-8 * exact.grad.norm()  # one rounding
+
+
 def test_the_peak_is_that_of_a_tile():
     hidden, head = torch.ones(2048, 4, requires_grad=True), torch.ones(512, 4, requires_grad=True)
     labels = torch.zeros(2048, dtype=torch.int64)
