@@ -203,4 +203,5 @@ def generate_in_step(model: Any, any_rank: Callable[[bool], bool]) -> None:
 
 
 def _generate_synced(generate: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return generate(*args, **kwargs | {"synced_gpus": True})
+    # The mask of a rank that has finished grows on while its tokens do not, and so fits only a cache.
+    return generate(*args, **kwargs | {"synced_gpus": True, "use_cache": True})

@@ -33,14 +33,15 @@ def report(
         from fzero.hf import parallelize
     except ImportError as error:
         raise FzeroError(f"--meshes cannot run: {error}") from error
-    job = Job(tx, list(specs.values()), world_size, work, rates, limits)
+    job = Job(tx, list(specs.values()), world_size, work, rates, limits, bool(args.tiled_loss))
     search = Search(module, job, parallelize)
     best = search.best(count)
     fitting = [_row(each, job, list(specs)) for each in best if each.fits]
     if not fitting:
         least = f"the least peak that was found is {size(best[0].peak.device)}" if best else "no state does"
         raise FzeroError(
-            f"no mesh fits; {least}. Try more ranks, stage 3, --recompute, --accumulate or --offload"
+            f"no mesh fits; {least}. Try more ranks, stage 3, --recompute, --tiled-loss, --accumulate or "
+            "--offload"
         )
     if args.json:
         print(json.dumps(fitting, indent=2))
@@ -49,7 +50,7 @@ def report(
         f"{sum(x.numel() for x in module.parameters()):,} parameters, world size {world_size:,}, "
         f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
         f"{work.tokens * world_size:,} tokens a step, in sequences of {length:,}"
-        f"{', recomputed' if work.recompute else ''}\n"
+        f"{', recomputed' if work.recompute else ''}{', with the tiled loss' if job.tiled_loss else ''}\n"
         f"The fastest that fit, of {len(search.tried):,} tried among {len(search.candidates()):,} layouts. "
         f"Times are predictions, from the rates {' '.join(args.rates or ['h100'])}:\n\n{_table(fitting)}"
     )
@@ -78,9 +79,12 @@ def _code(prediction: Prediction, job: Job) -> str:
             place = f'fz.Disk("{memory.path}")' if isinstance(memory, Disk) else "fz.Host()"
             arguments.append(f"offload_{part}={place}")
     mesh = ""
+    keywords = [f'{kind}="{axis}"' for kind, axis in candidate.axes.items()]
+    if job.tiled_loss:
+        keywords.append("tiled_loss=True")
+    if keywords:
+        lines.append(f"apply, split = hf.parallelize(apply, {', '.join(keywords)})")
     if candidate.axes:
-        axes = ", ".join(f'{kind}="{axis}"' for kind, axis in candidate.axes.items())
-        lines.append(f"apply, split = hf.parallelize(apply, {axes})")
         arguments.append("split=split")
         mesh = f", mesh={json.dumps(candidate.mesh(job.world_size))}"
     layout = f"fz.shard_optimizer(fz.zero({', '.join(arguments)}){mesh})"

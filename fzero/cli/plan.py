@@ -62,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rates", nargs="+", metavar="RATE", help=rates)
     best = "rank the N fastest meshes that fit, with expert, sequence and tensor axes (default: 5)"
     add("--meshes", type=int, nargs="?", const=5, metavar="N", help=best)
+    add("--tiled-loss", action="store_true", default=None, help="rank the meshes with tiled_loss=True")
     add("--trace", metavar="FILE", help="write the simulated steps as a trace for Perfetto")
     add("--details", action="store_true", help="list every collective and kernel")
     add("--json", action="store_true", help="print all the figures as JSON, in bytes")
@@ -155,7 +156,8 @@ def _check_needs(args: argparse.Namespace) -> None:
         for option, given in (others | {"--device cpu": args.device == "cpu"}).items():
             if given:
                 raise FzeroError(f"--meshes does not take {option}; drop one of them")
-    needs = dict.fromkeys(["rates", "sequence_length", "recompute", "meshes"], "tokens") | {"trace": "rates"}
+    needs = dict.fromkeys(["rates", "sequence_length", "recompute", "meshes"], "tokens")
+    needs |= {"trace": "rates", "tiled_loss": "meshes"}
     for option, needed in needs.items():
         if getattr(args, option) is not None and getattr(args, needed) is None:
             raise FzeroError(f"--{option.replace('_', '-')} needs --{needed}; give both")

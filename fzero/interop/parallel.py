@@ -14,7 +14,7 @@ _TENSOR = ("tensor_parallel.autotp_size", "tensor_parallel.tp_size", "tensor_par
 _SEQUENCE, _EXPERTS, _DATA = "sequence_parallel_size", "expert_parallel.autoep_size", "data_parallel_size"
 
 
-class Parallel(NamedTuple):
+class AxisSizes(NamedTuple):
     """`sizes` has the axes of several ranks, which are named as the keywords of `hf.parallelize` are."""
 
     world: int
@@ -58,13 +58,13 @@ def _keys(s: Settings, world: int) -> dict[str, str]:
     return paths
 
 
-def parallel(s: Settings, world: int, origin: str) -> Parallel:
+def parallel(s: Settings, world: int, origin: str) -> AxisSizes:
     paths = _keys(s, world)
     sizes = {axis: s[path] for axis, path in paths.items()}
     product = " x ".join(f"{paths[axis]} {size}" for axis, size in sizes.items())
     if world % (ranks := math.prod(sizes.values())):
         s.fail(f"world size {world} ({origin}) is not a multiple of {product}; use a multiple of {ranks}")
-    found = Parallel(world, sizes)
+    found = AxisSizes(world, sizes)
     if "sequence" in sizes and s[_DATA] not in (None, found.data_ranks):
         s.fail(
             f"{_DATA} is {s[_DATA]}, but world size {world} ({origin}) with {product} leaves "

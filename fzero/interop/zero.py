@@ -3,7 +3,7 @@
 from typing import Any
 
 from fzero.interop.code import Call, Pending
-from fzero.interop.parallel import Parallel
+from fzero.interop.parallel import AxisSizes
 from fzero.interop.settings import Settings
 from fzero.layout.spec import Disk, Host, zero
 from fzero.transforms.sharding import shard_optimizer
@@ -11,7 +11,7 @@ from fzero.transforms.sharding import shard_optimizer
 _ZERO = "zero_optimization."
 
 
-def sharding(s: Settings, dtype: Any, parallel: Parallel, *, train: bool) -> Call:
+def sharding(s: Settings, dtype: Any, parallel: AxisSizes, *, train: bool) -> Call:
     stage = s[_ZERO + "stage"]
     optimizer = _memory(s, "offload_optimizer", "cpu_offload", stage, dtype) if stage >= 1 and train else None
     params = _memory(s, "offload_param", "cpu_offload_param", stage, dtype) if stage == 3 else None

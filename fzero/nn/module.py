@@ -143,7 +143,8 @@ class Apply:
             self._switches = Switches(original, bare)
         self._watch = Watch(original, ignored=self._switches.names if self._switches else ())
         self.unchanged: Apply | None = None  # if `changed` made this, the apply of the module as it was
-        self._check: Check | None = partial(check_whole, shapes) if (shapes := needed_whole(bare)) else None
+        self._check: Check | None = None
+        self._needed_whole = needed_whole(bare)  # one dict for this and its `changed` copies
 
     def _adopt(self, bare: nn.Module, packed: list[Packed]) -> None:
         """Sets all that depends on the module, which holds `self.metas`."""
@@ -192,11 +193,14 @@ class Apply:
     def changed(self, module: nn.Module, check: Check | None) -> "Apply":
         """The same apply around a `meta_copy` with other hooks, forwards or settings, but the same tensors.
 
-        `check` gets the tensors by name, and the bindings of their state, before they are bound.
+        `check` gets the tensors by name, and the bindings of their state, before they are bound. It
+        stands for a module that expects blocks, so from then on this apply refuses any.
         """
         new, tensors = copy.copy(self), named_tensors(module)  # both have the one `untied` that `init` fills
         new.metas = {name: tensors[name] for name in self.metas}
-        new.unchanged, new._check = self, check or self._check
+        new.unchanged, new._check = self, check
+        if check:
+            self._needed_whole.update({name: tuple(x.shape) for name, x in tensors.items()})
         new._adopt(module, [weight for _, weight in self._packed])
         if self._switches:
             places = self._skeleton.module.named_modules()
@@ -241,9 +245,10 @@ class Apply:
     def _bind(
         self, tensors: list[Tensor], bindings: Bindings | None, training: bool | None, moved: tuple[Any, ...]
     ) -> nn.Module:
-        if self._check:
+        if self._check or self._needed_whole:
+            check = self._check or partial(check_whole, self._needed_whole)
             named = zip((*self.metas, *self.untied), tensors, strict=True)
-            self._check({name: tensor for name, tensor in named if tensor is not None}, bindings)
+            check({name: tensor for name, tensor in named if tensor is not None}, bindings)
         bound, copies = self._skeleton.copy(tensors[: len(self.metas)])
         for name, tensor in zip(self.untied, tensors[len(self.metas) :], strict=True):
             if tensor is not None:  # the params may be those from before `init`, with the tie

@@ -6,12 +6,11 @@ fewer batches, so each has more microbatches.
 
 import itertools
 import math
-import re
 import warnings
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
-from fnmatch import filter as matching
+from functools import partial
 from typing import Any, NamedTuple
 
 from fzero.errors import FzeroError
@@ -75,21 +74,24 @@ class Job(NamedTuple):
     work: Workload  # of a rank with a batch of its own, and with a sequence length
     rates: Rates
     limits: Mapping[str, float | None]
+    tiled_loss: bool = False
 
 
 class _Model:
     """A module, as each choice of axes changes it."""
 
-    def __init__(self, module: Any, parallelize: Parallelize) -> None:
-        self.module, self._parallelize = module, parallelize
+    def __init__(self, module: Any, parallelize: Parallelize, tiled_loss: bool = False) -> None:
+        self.module = module
         params, apply = from_module(module)
         self.tree = describe(params)[0]
-        self._changed: dict[tuple[str, ...], tuple[Apply, Splits]] = {(): (apply, {})}
+        self._parallelize = partial(parallelize, apply, tiled_loss=tiled_loss)
+        self._changed: dict[tuple[str, ...], tuple[Apply, Splits]] = {
+            (): self._parallelize() if tiled_loss else (apply, {})
+        }
 
     def parallel(self, axes: dict[str, str]) -> tuple[Apply, Splits]:
         if tuple(axes) not in self._changed:
-            apply, split = self._parallelize(self._changed[()][0], **axes)
-            self._changed[tuple(axes)] = apply, _condensed(split, [leaf.path for leaf in self.tree.leaves])
+            self._changed[tuple(axes)] = self._parallelize(**axes)
         return self._changed[tuple(axes)]
 
 
@@ -98,7 +100,9 @@ class Search:
 
     def __init__(self, module: Any, job: Job, parallelize: Parallelize) -> None:
         self._job, self._whole = job, _Model(module, parallelize)
-        self._copies = [(_Model(each, parallelize), factor) for each, factor in shallow_copies(module)]
+        self._copies = [
+            (_Model(each, parallelize, job.tiled_loss), factor) for each, factor in shallow_copies(module)
+        ]
         self._sizes = {kind: self._sizes_of(kind) for kind in AXES}
         self.tried: dict[
             Candidate, Prediction | None
@@ -211,18 +215,6 @@ class Search:
             totals["step"],
             max(totals["stalled"], 0.0),
         )
-
-
-def _condensed(split: Splits, paths: list[str]) -> Splits:
-    """One glob for a leaf of all layers, where they are cut alike. Lowering tries each glob on each leaf."""
-    groups: dict[str, list[str]] = defaultdict(list)
-    for glob in split:
-        groups[re.sub(r"\.\d+\.", ".*.", glob)].append(glob)
-    condensed: dict[str, Any] = {}
-    for wider, globs in groups.items():
-        alike = len({split[glob] for glob in globs}) == 1 and len(matching(paths, wider)) == len(globs)
-        condensed |= {wider: split[globs[0]]} if alike else {glob: split[glob] for glob in globs}
-    return condensed
 
 
 def _sizes(lowered: Plan) -> dict[str, int]:

@@ -86,6 +86,15 @@ def test_a_long_sequence_needs_ranks_that_share_it(capsys, config):
     assert 'hf.parallelize(apply, tensor="tensor")' in out and 'mesh={"data": 1, "sequence": 2}' in out
 
 
+def test_the_tiled_loss_lets_a_long_sequence_fit(capsys, config):
+    folder = config(DENSE | {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 2**17})
+    options = "--world-size 1 --stage 3 --tokens 8192 --sequence-length 8192 --meshes --device-memory 4GB"
+    assert main(["plan", str(folder), *options.split()]) == 1 and "--tiled-loss" in capsys.readouterr().err
+    (row,) = json.loads(ranked(capsys, folder, f"{options} --tiled-loss --json"))
+    assert "hf.parallelize(apply, tiled_loss=True)" in row["code"]
+    assert 2 < row["peak"]["device"] / (1024 * 2**17 * 4) < 5  # a few tiles of logits, in fp32
+
+
 def test_layers_of_several_kinds_keep_their_pattern(config):
     fields = MIXTURE | {"num_hidden_layers": 31, "decoder_sparse_step": 2, "mlp_only_layers": [1]}
     module = text_module(config(fields), Workload(8))[0]
@@ -98,6 +107,7 @@ def test_layers_of_several_kinds_keep_their_pattern(config):
     ("options", "message"),
     [
         ("--meshes", "--meshes needs --tokens"),
+        ("--tiled-loss --tokens 8", "--tiled-loss needs --meshes"),
         ("--meshes 0 --tokens 8", "--meshes must be"),
         ("--meshes --tokens 8 --shard-size 2", "does not take --shard-size"),
         ("--meshes --tokens 8 --sequence-length 64", "no mesh makes whole sequences of 64"),

@@ -4,7 +4,9 @@ Each kind changes a copy of the model in place, and says which leaves the layout
 """
 
 import copy
+import re
 from collections import defaultdict
+from fnmatch import filter as matching
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -104,9 +106,21 @@ def _changeable(apply: Apply) -> nn.Module:
 def _merged(splits: list[Splits], names: list[str]) -> dict[str, Split | tuple[Split, ...]]:
     merged: dict[str, list[Split]] = defaultdict(list)
     for split in splits:
-        for glob, each in split.items():
+        for glob, each in _condensed(split, names).items():
             merged[_nestable(glob, names)] += each if isinstance(each, tuple) else [each]
     return {glob: each[0] if len(each) == 1 else tuple(each) for glob, each in merged.items()}
+
+
+def _condensed(split: Splits, names: list[str]) -> Splits:
+    """One glob for a leaf of all layers, where they are cut alike. Lowering tries each glob on each leaf."""
+    groups: dict[str, list[str]] = defaultdict(list)
+    for glob in split:
+        groups[re.sub(r"\.\d+\.", ".*.", glob)].append(glob)
+    condensed: dict[str, Any] = {}
+    for wider, globs in groups.items():
+        alike = len({split[glob] for glob in globs}) == 1 and len(matching(names, wider)) == len(globs)
+        condensed |= {wider: split[globs[0]]} if alike else {glob: split[glob] for glob in globs}
+    return condensed
 
 
 def _nestable(glob: str, names: list[str]) -> str:

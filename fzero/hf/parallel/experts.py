@@ -4,10 +4,9 @@ The model's `ep_plan` names the modules. Their own forward runs on what arrives,
 loss, shared experts and the choice of `experts_implementation` stay as they are.
 """
 
-import re
 from collections.abc import Callable, Iterator
-from fnmatch import filter as matching
 from functools import partial
+from glob import escape
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from fzero._torch import WRAPPED, own_modules, untraced
 from fzero.collectives.functions import all_gather, all_to_all, axis_index, axis_size, psum
 from fzero.errors import FzeroError
 from fzero.hf.parallel.forwards import outermost_model, path_in
+from fzero.hf.parallel.styles import STYLES
 from fzero.layout.spec import Split
 from fzero.nn.libraries import is_pretrained
 from fzero.nn.wrappers import named_tensors
@@ -43,8 +43,7 @@ def split_experts(model: nn.Module, axis: str, tensor: str | None) -> dict[str, 
     for each in model.modules():
         if is_pretrained(each) and hasattr(each, "generate"):
             _transformers.generate_in_step(each, partial(_any_rank, axis))
-    tensors = named_tensors(model)
-    globs = _globs([name for name, x in tensors.items() if x in stacks], list(tensors))
+    globs = [escape(name) for name, x in named_tensors(model).items() if x in stacks]
     return dict.fromkeys(globs, Split(axis, 0, same_batch=False))
 
 
@@ -55,7 +54,8 @@ def _planned_layers(model: nn.Module) -> Iterator[tuple[nn.Module, dict[str, str
         dispatched = [key for key, style in plan.items() if style == _DISPATCHED]
         for key, style in plan.items():
             inside = any(key.startswith(f"{layer}.") for layer in dispatched)
-            if style != _DISPATCHED and not (inside and style in (_STACKED, _WHOLE)):
+            # Gemma 4's plan also cuts dense layers. Ranks with different batches keep those whole.
+            if style not in ((_STACKED, _WHOLE) if inside else (_DISPATCHED, *STYLES)):
                 raise FzeroError(
                     f"parallelize cannot follow {key!r}: {style!r} in the ep_plan of {type(each).__name__}; "
                     f"it knows {_DISPATCHED!r} on a module, and {_STACKED!r} and {_WHOLE!r} within that"
@@ -107,13 +107,6 @@ def _adapt(model: nn.Module, wrapper: nn.Module, axis: str) -> None:
             f"parallelize cannot cut the experts {path_in(model, wrapper)!r} inside peft's "
             f"{type(wrapper).__name__}; adapt them with LoRA's target_parameters, or leave them frozen"
         )
-
-
-def _globs(chosen: list[str], names: list[str]) -> list[str]:
-    """One glob for the same weight of all layers, unless that would match others."""
-    globs = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in chosen)
-    matched = {name for glob in globs for name in matching(names, glob)}
-    return list(globs) if matched == set(chosen) else chosen
 
 
 def _own_experts(axis: str, stack: Tensor) -> Tensor:

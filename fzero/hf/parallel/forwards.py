@@ -12,7 +12,7 @@ from fzero.errors import FzeroError
 
 
 class Around:
-    """Stands in for a forward, and gives `handler` that forward before the arguments."""
+    """Stands in for a method, and gives `handler` that method before the arguments."""
 
     def __init__(self, own: Callable[..., Any], handler: Callable[..., Any]) -> None:
         self.own, self.handler = own, handler
@@ -22,8 +22,13 @@ class Around:
         return self.handler(self.own, *args, **kwargs)
 
 
-def surround(module: nn.Module, handler: Callable[..., Any]) -> None:
-    vars(module)["forward"] = Around(module.forward, handler)
+def surround(module: nn.Module, handler: Callable[..., Any], method: str = "forward") -> None:
+    vars(module)[method] = Around(getattr(module, method), handler)
+
+
+def takes_keyword(module: nn.Module, name: str) -> bool:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return any(each.name == name or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def positional_names(module: nn.Module) -> tuple[str, ...]:

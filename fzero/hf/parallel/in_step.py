@@ -1,8 +1,8 @@
 """Keeps ranks that compute together on the same inputs outside a step, where nothing else compares them."""
 
 import zlib
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fzero._torch import untraced
 from fzero.collectives.functions import all_gather, axis_size
 from fzero.errors import FzeroError
+from fzero.hf.parallel.forwards import surround
 from fzero.hf.parallel.tiled import GIVEN
 from fzero.nn.libraries import is_pretrained
 from fzero.params.context import current_context
@@ -20,25 +21,16 @@ from fzero.storage.device import seeded_torch
 def sample_alike(model: nn.Module, axes: Sequence[str]) -> None:
     """Has `generate` draw the same tokens on all ranks along `axes`, however their generators stand."""
     for each in filter(is_pretrained, model.modules()):
-        kind: Any = type(each)
-        if axes and hasattr(kind, "generate"):
-            each.__class__ = _sampling_alike(kind, tuple(axes))
+        if axes and hasattr(each, "generate"):
+            surround(each, partial(_generate, tuple(axes)), "generate")
 
 
-@cache
-def _sampling_alike(kind: Any, axes: tuple[str, ...]) -> type:
-    """A method on the instance would be a cycle, which keeps the weights of a step until a collection."""
-
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        seed = torch.randint(2**62, (1,), device="cpu")
-        for axis in axes:
-            seed = all_gather(seed, axis)[:1]
-        with seeded_torch(seed.device, (int(seed),)):
-            return kind.generate(self, *args, **kwargs)
-
-    # transformers looks things up by the name of the class.
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    return type(kind.__name__, (kind,), names | {"generate": generate})
+def _generate(axes: tuple[str, ...], own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    seed = torch.randint(2**62, (1,), device="cpu")
+    for axis in axes:
+        seed = all_gather(seed, axis)[:1]
+    with seeded_torch(seed.device, (int(seed),)):
+        return own(*args, **kwargs)
 
 
 def compare_inputs(model: nn.Module, axis: str) -> None:

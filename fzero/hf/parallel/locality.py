@@ -1,7 +1,8 @@
 """Decides whether one operator treats each token by itself, from the shapes of its inputs and outputs.
 
 The number of tokens is a prime that divides no other size, so a dimension holds tokens exactly if it is a
-multiple of that prime. What is not known to be harmless is refused.
+multiple of that prime. What is not known to be harmless is refused. Features that a tensor axis cuts are
+judged in the same way, in the place of the tokens.
 """
 
 import math

@@ -18,7 +18,7 @@ from fzero.errors import FzeroError
 from fzero.hf.parallel.forwards import by_name, positional_names, surround
 from fzero.hf.parallel.locality import objection, tensors_in, token_dims
 from fzero.hf.parallel.meta_run import MetaRun, scratch_copy, undisturbed
-from fzero.hf.parallel.ulysses import BY_HEAD, CUT, route_attention
+from fzero.hf.parallel.ulysses import BY_HEAD, PARTITION, route_attention
 
 _BATCH = 2
 _NO_KEYWORDS = "does not get the keywords of the call, as the attention interface requires"
@@ -56,7 +56,7 @@ def trace(model: nn.Module, decoder: str, layers: list[str]) -> Findings:
 
 
 class _Trace(MetaRun):
-    """It also stands in for the `Cut` of the call."""
+    """It also stands in for the `Partition` of the call."""
 
     def __init__(
         self, model: nn.Module, decoder: str, layers: list[str], tokens: int, findings: Findings
@@ -84,7 +84,7 @@ class _Trace(MetaRun):
     def run(self, *, padded: bool) -> "_Trace":
         tokens = torch.zeros(_BATCH, self._whole, dtype=torch.int64, device="meta")
         options: dict[str, Any] = {
-            CUT: self,
+            PARTITION: self,
             "attention_mask": tokens if padded else None,
             "use_cache": False,
         }
@@ -123,7 +123,7 @@ class _Trace(MetaRun):
     def _layer(
         self, layer: nn.Module, names: tuple[str, ...], own: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        if CUT not in kwargs:
+        if PARTITION not in kwargs:
             raise self._refusal(_NO_KEYWORDS)
         if layer in self._unseen:
             self._unseen.remove(layer)
@@ -183,7 +183,7 @@ class _Trace(MetaRun):
     def _enter(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._running.append(module)
         code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        if self._watching and CUT not in kwargs and code and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
+        if self._watching and PARTITION not in kwargs and code and "ALL_ATTENTION_FUNCTIONS" in code.co_names:
             raise self._refusal(_NO_KEYWORDS)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> None:

@@ -14,14 +14,14 @@ from fzero._torch import own_parameters
 from fzero.collectives.functions import all_to_all, axis_index, axis_size, psum
 
 
-class Style(NamedTuple):
+class LayerSplit(NamedTuple):
     kind: type[nn.Module]
     dim: int  # of the weight
     closed: bool  # its input and its output are whole, so the layer could also stay whole
 
 
-COLUMNS, ROWS = Style(nn.Linear, 0, closed=False), Style(nn.Linear, 1, closed=False)
-STYLES: dict[str, Style | None] = {
+COLUMNS, ROWS = LayerSplit(nn.Linear, 0, closed=False), LayerSplit(nn.Linear, 1, closed=False)
+STYLES: dict[str, LayerSplit | None] = {
     "colwise": COLUMNS,
     "rowwise": ROWS,
     "unit_colwise": COLUMNS,
@@ -30,13 +30,13 @@ STYLES: dict[str, Style | None] = {
     "colwise_rep": COLUMNS._replace(closed=True),
     "rowwise_split_input": ROWS._replace(closed=True),
     "rowwise_rep": ROWS._replace(closed=True),
-    "embedding_rowwise": Style(nn.Embedding, 0, closed=True),
-    "embedding_colwise": Style(nn.Embedding, 1, closed=True),
+    "embedding_rowwise": LayerSplit(nn.Embedding, 0, closed=True),
+    "embedding_colwise": LayerSplit(nn.Embedding, 1, closed=True),
     **dict.fromkeys(["replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params"]),
 }
 
 
-def hook_layer(layer: nn.Module, style: Style, axis: str) -> None:
+def hook_layer(layer: nn.Module, style: LayerSplit, axis: str) -> None:
     """The caller's own hooks lie outside these, and see what the layers around this one see."""
     after = partial(layer.register_forward_hook, prepend=True)
     if style.kind is nn.Embedding and style.dim == 0:

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from fzero import _peft
 from fzero._torch import own_parameters
 from fzero.errors import FzeroError
+from fzero.hf.parallel.feature_trace import trace_features
 from fzero.hf.parallel.styles import COLUMNS, add_bias_once, drop_as_whole, hook_layer
-from fzero.hf.parallel.tensor_plan import Entry, heads_of, planned, reader_of
+from fzero.hf.parallel.tensor_plan import PlannedLayer, heads_of, planned, reader_of
 from fzero.layout.spec import Split
 from fzero.nn.wrappers import named_tensors
 
@@ -22,7 +23,7 @@ _USUAL_DEGREE = 8
 _LEFT_WHOLE = {"DogeAttention": "A", "EsmcAttention": "q_norm", "NeoMMEAttention": "exclusive_self_attention"}
 
 
-class _Cut(NamedTuple):
+class _SplitWeight(NamedTuple):
     weight: Tensor
     dim: int
 
@@ -31,6 +32,9 @@ def split_layers(model: nn.Module, axis: str) -> dict[str, Split]:
     """Changes `model` in place."""
     _check_prompts(model)
     entries = planned(model)
+    use = trace_features(model, entries)
+    # Where the code between the layers needs all features, they gather their outputs and split their inputs.
+    entries = [x.closed() if x.path in use.mixed else x for x in entries]
     for entry in entries:
         _check(entry)
     entries = _worth_cutting(model, entries)
@@ -39,6 +43,8 @@ def split_layers(model: nn.Module, axis: str) -> dict[str, Split]:
         splits |= {weight: Split(axis, dim, heads=heads_of(entry)) for weight, dim in _cuts(entry)}
         if isinstance(entry.target, nn.Module):
             _hook(entry, axis)
+    for dropout in use.dropouts:
+        drop_as_whole(dropout, axis)
     # A tied weight stands under each of its names, as `init` unties what the files store apart.
     return {escape(name): splits[weight] for name, weight in named_tensors(model).items() if weight in splits}
 
@@ -54,7 +60,7 @@ def _check_prompts(model: nn.Module) -> None:
                 )
 
 
-def _check(entry: Entry) -> None:
+def _check(entry: PlannedLayer) -> None:
     for layer in entry.target.modules() if isinstance(entry.target, nn.Module) else ():
         if any(name.startswith("weight_") for name in own_parameters(layer)):  # `from_module` made the parts
             raise FzeroError(
@@ -65,7 +71,7 @@ def _check(entry: Entry) -> None:
         raise FzeroError(f"parallelize cannot cut {entry.path!r}, as {obstacle}, or leave tensor= out")
 
 
-def _obstacle(entry: Entry) -> str | None:
+def _obstacle(entry: PlannedLayer) -> str | None:
     """Why the layer would compute something else with a block of its weight, and what would help."""
     layer, kind = entry.target, entry.style.kind
     if isinstance(layer, Tensor):
@@ -90,7 +96,7 @@ def _obstacle(entry: Entry) -> str | None:
     return None
 
 
-def _worth_cutting(model: nn.Module, entries: list[Entry]) -> list[Entry]:
+def _worth_cutting(model: nn.Module, entries: list[PlannedLayer]) -> list[PlannedLayer]:
     """A closed layer stays whole if cutting it would be wrong, or would rule out a degree.
 
     The degree is not known before `init`. It must divide the other layers, so a vocabulary is cut only if
@@ -121,24 +127,24 @@ def _worth_cutting(model: nn.Module, entries: list[Entry]) -> list[Entry]:
     return entries
 
 
-def _width(entry: Entry) -> int:
+def _width(entry: PlannedLayer) -> int:
     weight, dim = _cuts(entry)[0]
     return weight.shape[dim]
 
 
-def _cuts(entry: Entry) -> list[_Cut]:
+def _cuts(entry: PlannedLayer) -> list[_SplitWeight]:
     """The layer's own weight comes first. Of LoRA's two matrices, one faces the features that are cut."""
     layer, dim = entry.target, entry.style.dim
     if isinstance(layer, Tensor):
-        return [_Cut(layer, max(layer.ndim - 2, 0))]
+        return [_SplitWeight(layer, max(layer.ndim - 2, 0))]
     parts = [layer]
     if isinstance(layer, lora.Linear):
         parts = [layer.base_layer, *(layer.lora_A if dim else layer.lora_B).values()]
     weights = (x for part in parts for x in own_parameters(part).values() if x is not None)
-    return [_Cut(x, dim) for x in weights if x.ndim > dim]
+    return [_SplitWeight(x, dim) for x in weights if x.ndim > dim]
 
 
-def _hook(entry: Entry, axis: str) -> None:
+def _hook(entry: PlannedLayer, axis: str) -> None:
     layer = entry.target
     hook_layer(layer, entry.style, axis)
     if entry.style.kind is not nn.Linear or entry.style.dim == 0:

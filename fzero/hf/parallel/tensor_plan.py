@@ -12,30 +12,34 @@ from torch import nn
 from fzero import _peft
 from fzero._torch import WRAPPED, own_modules, own_parameters
 from fzero.errors import FzeroError
-from fzero.hf.parallel.styles import COLUMNS, ROWS, STYLES, Style
+from fzero.hf.parallel.styles import COLUMNS, ROWS, STYLES, LayerSplit
 from fzero.nn.libraries import is_pretrained, outermost
 
-_OUTPUTS = ("o_proj", "out_proj", "dense", "proj")  # the names of an attention layer's last projection
+OUTPUT_PROJECTIONS = ("o_proj", "out_proj", "dense", "proj")  # names of attention's last projection
 
 
-class Entry(NamedTuple):
+class PlannedLayer(NamedTuple):
     """A layer, or a bare parameter such as attention sinks, that the plan cuts."""
 
     path: str  # in the module that `from_module` took
     name: str  # as its parent knows it
     target: Any  # with any adapter around it
-    style: Style
+    style: LayerSplit
     parents: tuple[Any, ...]  # from the model inwards
 
+    def closed(self) -> "PlannedLayer":
+        """The same, with a whole input and a whole output."""
+        return self._replace(style=self.style._replace(closed=True))
 
-def planned(module: nn.Module) -> list[Entry]:
+
+def planned(module: nn.Module) -> list[PlannedLayer]:
     models: dict[str, Any] = dict(outermost(module, is_pretrained))
     if not any(model.tp_plan for model in models.values()):
         names = " and ".join(type(model).__name__ for model in models.values())
         raise FzeroError(
             f"parallelize: {names} has no tp_plan; leave tensor= out, or set model.tp_plan before from_module"
         )
-    entries: dict[Any, Entry] = {}  # a layer that stands in several places counts once
+    entries: dict[Any, PlannedLayer] = {}  # a layer that stands in several places counts once
     for prefix, model in models.items():
         for path, key, target, parents in _walk(model, prefix, "", ()):
             name = model.tp_plan.get(key) or model.tp_plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", key))
@@ -45,16 +49,13 @@ def planned(module: nn.Module) -> list[Entry]:
                     f"which is none of {list(STYLES)}; take it out of model.tp_plan before from_module"
                 )
             if name is not None and (style := STYLES[name]):
-                entries.setdefault(target, Entry(path, key.rpartition(".")[2], target, style, parents))
+                entries.setdefault(target, PlannedLayer(path, key.rpartition(".")[2], target, style, parents))
     # A plan for attention may also name the last projection of another kind of layer, whose input is whole.
     fed = {parent for entry in entries.values() if entry.style == COLUMNS for parent in entry.parents}
-    return [
-        x._replace(style=ROWS._replace(closed=True)) if x.style == ROWS and _owner(x) not in fed else x
-        for x in entries.values()
-    ]
+    return [x.closed() if x.style == ROWS and owner_of(x) not in fed else x for x in entries.values()]
 
 
-def _owner(entry: Entry) -> nn.Module:
+def owner_of(entry: PlannedLayer) -> nn.Module:
     """The innermost module around it that is more than a wrapper."""
     return next((x for x in reversed(entry.parents) if len(own_modules(x)) > 1), entry.parents[0])
 
@@ -84,7 +85,7 @@ def _stand_ins(path: str, module: nn.Module | None) -> Iterator[tuple[str, nn.Mo
         yield path, module
 
 
-def heads_of(entry: Entry) -> int | None:
+def heads_of(entry: PlannedLayer) -> int | None:
     """If the entry is a part of an attention layer, the number of heads in its features."""
     if entry.style.closed:
         return None
@@ -92,19 +93,19 @@ def heads_of(entry: Entry) -> int | None:
         sizes = (getattr(parent, name, None) for name in ("v_head_dim", "head_dim", "head_size"))
         size = next((size for size in sizes if isinstance(size, int)), None)
         layers = {name.rpartition(".")[2]: x for name, x in parent.named_modules()}
-        output = next((layers[name] for name in _OUTPUTS if name in layers), None)
+        output = next((layers[name] for name in OUTPUT_PROJECTIONS if name in layers), None)
         if size and output is not None and "Attention" in type(parent).__name__:
-            heads = _linear(output).in_features // size
+            heads = linear_in(output).in_features // size
             keys = {"k_proj", "v_proj"} & set(entry.path.split("."))
-            return _linear(layers["v_proj"]).out_features // size if keys and "v_proj" in layers else heads
+            return linear_in(layers["v_proj"]).out_features // size if keys and "v_proj" in layers else heads
     return None
 
 
-def _linear(layer: nn.Module) -> Any:
+def linear_in(layer: nn.Module) -> Any:
     return next(each for each in layer.modules() if hasattr(each, "in_features"))
 
 
-def reader_of(entry: Entry) -> str | None:
+def reader_of(entry: PlannedLayer) -> str | None:
     """The class of a module that reads the layer's weight, and so would take a block for the whole."""
     kinds: list[Any] = [type(parent) for parent in entry.parents]
     return next((kind.__name__ for kind in kinds if entry.name in _weights_read(kind)), None)

@@ -30,7 +30,7 @@ from fzero.hf.parallel.forwards import (
 )
 from fzero.hf.parallel.meta_run import MetaRun, scratch_copy, undisturbed
 from fzero.hf.parallel.sequence import TAKES_PART
-from fzero.hf.parallel.ulysses import Cut
+from fzero.hf.parallel.ulysses import Partition
 
 # Keywords that the model hands on to its backbone and to its loss function.
 _CALL, GIVEN = "fzero_call", "fzero_given"
@@ -141,10 +141,12 @@ def _loss(
     if call.sequence is None:
         total = tiled_cross_entropy(hidden, call.logits, labels, ignore_index=ignore_index).total
     else:
-        cut = Cut.of(call.sequence, labels.shape[1])
-        hidden = cut.part(hidden, 1) if hidden.shape[1] == cut.whole else hidden
-        with cut.own_randomness(hidden.device):
-            own = tiled_cross_entropy(hidden, call.logits, cut.part(labels, 1), ignore_index=ignore_index)
+        partition = Partition.of(call.sequence, labels.shape[1])
+        hidden = partition.part(hidden, 1) if hidden.shape[1] == partition.whole else hidden
+        with partition.own_randomness(hidden.device):
+            own = tiled_cross_entropy(
+                hidden, call.logits, partition.part(labels, 1), ignore_index=ignore_index
+            )
         total = psum(own.total, call.sequence)
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
 

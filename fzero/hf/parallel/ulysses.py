@@ -19,15 +19,15 @@ from fzero.collectives import all_gather, all_to_all, axis_index, axis_size
 from fzero.errors import FzeroError
 from fzero.storage.device import seeded_torch
 
-# The keyword under which a call's `Cut` travels from the decoder to each attention. Recomputation replays
-# keywords, and so needs no state in the modules.
-CUT = "fzero_cut"
+# The keyword under which a call's `Partition` travels from the decoder to each attention. Recomputation
+# replays keywords, and so needs no state in the modules.
+PARTITION = "fzero_partition"
 # Keywords of attention functions that have a dimension of query heads, with that dimension.
 BY_HEAD = {"s_aux": 0, "sinks": 0, "position_bias": -3}
 
 
 @dataclass(frozen=True, eq=False)
-class Cut:
+class Partition:
     """How one call's tokens are divided. The parts differ by at most one token, and none is padded."""
 
     axis: str
@@ -36,7 +36,7 @@ class Cut:
     positions: Tensor | None = None  # the layer's `position_ids`, whole
 
     @classmethod
-    def of(cls, axis: str, tokens: int) -> "Cut":
+    def of(cls, axis: str, tokens: int) -> "Partition":
         size = axis_size(axis)
         return cls(axis, axis_index(axis), tuple(tokens // size + (n < tokens % size) for n in range(size)))
 
@@ -137,9 +137,9 @@ def _routed(config: PreTrainedConfig) -> PreTrainedConfig:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
-    if (cut := kwargs.pop(CUT, None)) is None:
+    if (partition := kwargs.pop(PARTITION, None)) is None:
         return _run(_Seen(module), query, key, value, attention_mask, **kwargs)
-    return cut.attend(module, query, key, value, attention_mask, kwargs), None
+    return partition.attend(module, query, key, value, attention_mask, kwargs), None
 
 
 def _run(seen: _Seen, *args: Any, **kwargs: Any) -> Any:

@@ -265,7 +265,7 @@ class ShardedModel:
             self.keep_up()
 
         def with_weights(params: Mapping[str, Tensor]) -> Any:
-            if self.settings.parallelism:  # only a copy has the collectives
+            if self.settings.parallelism and not self.is_lent:  # only a copy has the collectives
                 with self.lent(params, training=self.module.training), keeping_logits():
                     return run()
             was_lent, self.is_lent = self.is_lent, True

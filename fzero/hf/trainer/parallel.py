@@ -77,11 +77,6 @@ class Parallelism:
                 f"hf.sharded cannot honour train_sampling_strategy='batch_rebalance' with {self._named}: it "
                 "gives every rank another batch; use 'group_by_length'"
             )
-        if "experts" in self.axes and getattr(args, "predict_with_generate", False):
-            raise FzeroError(
-                f"hf.sharded cannot honour predict_with_generate=True with {self._named}: ranks that finish "
-                "early would no longer serve their experts; generate after trainer.unshard_model()"
-            )
 
     @property
     def _named(self) -> str:

@@ -73,6 +73,20 @@ def test_experts_with_biases(ranks):
     ranks(2, check_biases)
 
 
+def check_gemma4():
+    sizes = {"vocab_size_per_layer_input": 48, "hidden_size_per_layer_input": 8, "head_dim": 8}
+    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
+    state = check(build("llama", "Gemma4ForCausalLM", global_head_dim=8, **sizes, **experts), TWO, steps=1)[0]
+    shapes = fz.evaluate(lambda p: {name: x.shape for name, x in p.items()}, state)
+    assert shapes["model.layers.0.experts.down_proj"] == (2, 32, 16)
+    assert shapes["model.layers.0.mlp.down_proj.weight"] == (32, 40)
+
+
+@pytest.mark.slow
+def test_dense_layers_in_a_plan_for_experts_stay_whole(ranks):
+    ranks(2, check_gemma4)
+
+
 def check_idle():
     def uneven(step, shard):  # the ranks take turns to have none
         return microbatches(step, shard)[: [[2, 1], [0, 1], [2, 0]][step][shard]]

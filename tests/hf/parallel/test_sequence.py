@@ -189,6 +189,51 @@ def test_each_rank_has_half_the_tokens_and_its_own_dropout(ranks):
     assert first != second
 
 
+def idefics():
+    """Its config has it make a cache in every call."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = TEXT | {"model_type": "llama", "use_cache": True, "pad_token_id": 0}
+    config = transformers.Idefics3Config(text_config=text, vision_config=vision, pad_token_id=0)
+    return transformers.Idefics3ForConditionalGeneration(config)
+
+
+def qwen3_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
+    vision |= {"patch_size": 2, "temporal_patch_size": 1, "deepstack_visual_indexes": [0, 1]}
+    text = TEXT | {"head_dim": 8, "rope_parameters": rope}
+    config = transformers.Qwen3VLConfig(text_config=text, vision_config=vision, image_token_id=47)
+    return transformers.Qwen3VLForConditionalGeneration(config)
+
+
+def image_batches(step, shard):
+    """In the first, each row's image spans both ranks. In the second, one rank has no token of an image."""
+    batches = []
+    for starts in ([3, 5], [1, 0]):
+        ids = tokens(step, shard, 2, 12)
+        for row, start in enumerate(starts):
+            ids[row, start : start + 4] = 47
+        images = {
+            "pixel_values": tokens(step, 1, 32, 12) / 40,
+            "image_grid_thw": torch.tensor([[1, 4, 4]] * 2),
+        }
+        batches.append({"input_ids": ids, "labels": ids, "mm_token_type_ids": (ids == 47).int(), **images})
+    return batches
+
+
+def check_multimodal():
+    torch.manual_seed(0)
+    model, lengths = support.with_noise(idefics()), []
+    model.model.text_model.layers[1].mlp.register_forward_hook(lambda _, __, y: lengths.append(y.shape[1]))
+    check(model, TWO, steps=1, checkpointing=False, batches=lambda *at: microbatches(*at)[:1])
+    assert lengths == [6, 12]  # and then alone
+    check(support.with_noise(qwen3_vl()), TWO, steps=1, batches=image_batches)
+
+
+def test_a_default_cache_and_image_features_between_layers(ranks):
+    ranks(2, check_multimodal)
+
+
 def check_flash_arguments():
     """No flash attention runs on a CPU, so a stand-in takes the arguments of transformers' own function."""
 
@@ -218,7 +263,7 @@ def check_refusals():
         started(build("llama", num_attention_heads=3, num_key_value_heads=3, hidden_size=24), TWO)
     model = other("BertLMHeadModel", is_decoder=True, add_cross_attention=True)
     state, apply, _ = started(model, TWO)
-    with pytest.raises(fz.FzeroError, match="layers get encoder_hidden_states"):
+    with pytest.raises(fz.FzeroError, match="decoder gets encoder_hidden_states"):
         fz.evaluate(lambda p: apply(p, tokens(0, 0, 2, 6), encoder_hidden_states=torch.ones(2, 6, 32)), state)
 
 

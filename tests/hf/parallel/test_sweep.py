@@ -1,10 +1,12 @@
-"""Under each kind of parallelism, every architecture that has a plan matches one process or is refused."""
+"""With each keyword of `parallelize`, each architecture with a plan matches one process or is refused."""
 
 import collections
+import contextlib
 import copy
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,10 @@ from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES, mo
 
 import fzero as fz
 from fzero import hf
+from fzero.extras import tiled_cross_entropy
+from fzero.hf.parallel import tiled
+from fzero.hf.parallel.forwards import decoder_layers
+from fzero.hf.parallel.locality import tensors_in
 from tests.hf.architectures import architectures, candidate_inputs, loss_of, tiny
 from tests.hf.parallel.support import KINDS, TEXT, assert_close, chain, norm_of_gradients
 
@@ -34,7 +40,13 @@ SETTINGS = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "longcat_flash": {"head_dim": 8},
     "mimo_v2_flash": {"head_dim": 24, "num_attention_heads": 4},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "gemma3n_text": {"num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.5, 0.0]},
+    "gemma4_text": {
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 16,
+    },
     "paligemma": {"text_config": TEXT | {"model_type": "gemma", "vocab_size": 128, "head_dim": 4}},
     "beam": {"mlp_layer_types": ["dense", "sparse"]},
     "flint": {"mlp_only_layers": [0]},
@@ -90,7 +102,11 @@ def working_batches(model, modality):
     raise error
 
 
-def step_alone(model, batches):
+def own_loss(model, batch):
+    return model(**batch, labels=batch["input_ids"]).loss
+
+
+def step_alone(model, batches, loss_of=loss_of):
     """The step has a length of 1, so that the weights show any error of the gradient."""
     model = copy.deepcopy(model)
     loss = sum(loss_of(model, batch) for batch in batches) / len(batches)
@@ -102,10 +118,36 @@ def step_alone(model, batches):
     return loss.detach(), norm, weights
 
 
-def try_kind(model, kind, batches, expected):
+def try_sequence(model, batches, expected):
+    """It would also match if each rank ran all tokens, as it does where a model makes a cache by default."""
+    model, sizes = copy.deepcopy(model), []
+    with contextlib.suppress(fz.FzeroError):  # `parallelize` says so too
+        first = decoder_layers(model)[0]
+        first.register_forward_hook(lambda _, __, output: sizes.append(tensors_in(output)[0].numel()))
+    with torch.no_grad():
+        loss_of(model, batches[0])
+    for each in model.modules():
+        if isinstance(each, transformers.PreTrainedModel) and hasattr(each.config, "use_cache"):
+            each.config.use_cache = True
+    outcome = try_kind(model, "sequence", batches, expected)
+    return "idle: its layers got all tokens" if outcome == "matches" and sizes[-1] >= sizes[0] else outcome
+
+
+def try_tiled_loss(model, batches):
+    try:
+        expected = step_alone(model, batches, own_loss)
+    except Exception as error:
+        return f"no loss: {error!r:.200}"
+    with mock.patch.object(tiled, "tiled_cross_entropy") as spy:
+        spy.side_effect = functools.partial(tiled_cross_entropy, tile=5)
+        outcome = try_kind(model, "tiled_loss", batches, expected, own_loss)
+    return "idle: its loss was not tiled" if outcome == "matches" and not spy.called else outcome
+
+
+def try_kind(model, kind, batches, expected, loss_of=loss_of):
     (params, apply), (loss, norm, weights) = fz.from_module(model, training=False), expected
     try:
-        apply, split = hf.parallelize(apply, **{kind: kind})
+        apply, split = hf.parallelize(apply, **{kind: kind if kind in KINDS else True})
         tx = chain({kind: 2}, split, 1, fz.sgd(1 / norm))
         state = fz.init(tx, params, device="cpu")
     except fz.FzeroError as error:
@@ -136,8 +178,15 @@ def try_architecture(name):
         shared, own = step_alone(model, batches[:1]), step_alone(model, batches)
     except Exception as error:
         return f"{error!r:.200}"
-    kinds = [kind for kind in KINDS if {"tensor": model.tp_plan, "experts": model.ep_plan}.get(kind, True)]
-    return {kind: try_kind(model, kind, batches, own if kind == "experts" else shared) for kind in kinds}
+    outcomes = {
+        "sequence": try_sequence(model, batches, shared),
+        "tiled_loss": try_tiled_loss(model, batches),
+    }
+    if model.tp_plan:
+        outcomes["tensor"] = try_kind(model, "tensor", batches, shared)
+    if model.ep_plan:
+        outcomes["experts"] = try_kind(model, "experts", batches, own)
+    return outcomes
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +203,9 @@ def test_an_architecture_matches_one_process_or_is_refused(ranks, name, counts, 
     for kind, outcome in outcomes.items():
         record_property(kind, outcome)
         counts[kind, outcome.partition(":")[0]] += 1
-    assert all(outcome.startswith(("matches", "refused")) for outcome in outcomes.values()), outcomes
+    assert all(outcome.startswith(("matches", "refused", "no loss")) for outcome in outcomes.values()), (
+        outcomes
+    )
 
 
 def test_the_manual_claims_no_more_than_the_sweep_finds(counts):

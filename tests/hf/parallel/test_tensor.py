@@ -74,6 +74,34 @@ def test_biases_padding_rows_ties_and_fused_layers_match_one_process(ranks):
     ranks(2, check_layers)
 
 
+class Centred(torch.nn.Module):
+    def __init__(self, dim):
+        super().__init__()
+        self.dim = dim
+
+    def forward(self, x):
+        return x - x.mean(self.dim, keepdim=True)
+
+
+def check_mixed_features():
+    sparse = {"activation_sparsity_pattern": [0.5, 0.0], "num_kv_shared_layers": 0}
+    sizes = {"vocab_size_per_layer_input": 48, "hidden_size_per_layer_input": 8, "head_dim": 8}
+    model = build("llama", "Gemma3nForCausalLM", laurel_rank=4, **sparse, **sizes)
+    vars(model.config)["altup_coef_clip"] = None  # or its forward would write to a weight
+    check(model, PAIR, steps=1)
+    model = build("qwen3")
+    model.model.layers[0].self_attn.q_norm = Centred(-2)  # over the heads
+    model.model.layers[1].self_attn.q_norm = Centred(-1)  # within each
+    model.model.layers[1].mlp.act_fn = torch.nn.Softmax(-1)
+    state, apply, _ = check(model, PAIR, steps=1)
+    cache = fz.evaluate(lambda p: apply(p, torch.tensor([[3, 4]]), use_cache=True).cache, state)
+    assert [layer.keys.shape[1] for layer in cache.layers] == [4, 2]  # only the first has gathered its heads
+
+
+def test_code_that_needs_all_features_or_heads_gets_them(ranks):
+    ranks(2, check_mixed_features)
+
+
 def check_vocabularies():
     for name in ("llama", "qwen3"):
         model = build(name, vocab_size=50257, hidden_size=16, num_hidden_layers=1)
@@ -149,6 +177,8 @@ def test_adapters_match_one_process_and_can_be_switched_off(ranks):
 
 def losses_with_dropout():
     model = with_lora(build("llama"), lora_dropout=0.3)
+    mlp = model.get_base_model().model.layers[0].mlp
+    mlp.act_fn = torch.nn.Sequential(mlp.act_fn, torch.nn.Dropout(0.3))  # on cut features, as in T5Gemma
     model.gradient_checkpointing_enable()
     if fz.world_size() == 1:
         (params, apply), tx = fz.from_module(model), fz.chain(fz.accumulate(2), fz.sgd(0.1, momentum=0.9))
@@ -162,7 +192,7 @@ def losses_with_dropout():
     return history
 
 
-def test_lora_draws_the_dropout_of_one_process(ranks):
+def test_lora_and_cut_features_draw_the_dropout_of_one_process(ranks):
     alone = losses_with_dropout()
     assert abs(alone[0][0] - train_alone(with_lora(build("llama")), 1, 1)[0][0]) > 1e-3
     assert_close(ranks(2, losses_with_dropout), [alone, alone])
@@ -255,16 +285,24 @@ def test_nested_params_and_mixed_precision(ranks):
 def check_wrong_layouts():
     params, apply = fz.from_module(build("llama"))
     apply, split = hf.parallelize(apply, tensor="tensor")
-    partial = {glob: each for glob, each in split.items() if "1.mlp.up_proj" not in glob}
+    partial = {glob: each for glob, each in split.items() if "mlp.up_proj" not in glob}
     for mesh, given, message in [
         (PAIR, {}, r"tensor='tensor', but nothing is split along it; pass the split"),
         ({"data": 2}, {}, r"the mesh has only \['data'\]"),
-        (PAIR, partial, r"'model.layers.1.mlp.up_proj.weight' has shape \(40, 32\).*needs \(20, 32\)"),
+        (PAIR, partial, r"'model.layers.0.mlp.up_proj.weight' has shape \(40, 32\).*needs \(20, 32\)"),
     ]:
         tx = chain(mesh, given)
         with pytest.raises(fz.FzeroError, match=message):
             step = fz.make_step(tx, lambda p, batch: apply(p, **batch).loss)
             step(fz.init(tx, params, device="cpu"), microbatches(0, 0)[0])
+    hooked = build("llama", vocab_size=49)  # the hook might be the caller's own tensor parallelism
+    hooked.model.embed_tokens.register_forward_hook(lambda *_: None)
+    params, whole = fz.from_module(hooked)
+    tiled = hf.parallelize(whole, tiled_loss=True)[0]
+    state = fz.init(chain(PAIR, hf.parallelize(whole, tensor="tensor")[1]), params, device="cpu")
+    for old in (whole, tiled):
+        with pytest.raises(fz.FzeroError, match=r"use the apply that hf\.parallelize returned"):
+            fz.evaluate(old, state, torch.tensor([[3, 4]]))
     with pytest.raises(fz.FzeroError, match=r"layers.0.self_attn.k_proj.weight' has 1 heads"):
         start(build("llama", num_key_value_heads=1))
     with pytest.raises(fz.FzeroError, match=r"layers.0.self_attn.q_b_proj.weight' has 3 heads"):

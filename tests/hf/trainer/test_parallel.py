@@ -186,7 +186,24 @@ def test_a_group_is_one_process_with_one_batch_and_a_whole_model(ranks, tmp_path
     assert first == second
 
 
-def test_what_cannot_be_right_is_refused(tmp_path):
+def generated(folder, mesh):
+    model, kind = support.build("mixtral", output_router_logits=False), transformers.Seq2SeqTrainer
+    model.generation_config.eos_token_id = list(range(0, 48, 3))  # so that the ranks finish apart
+    generation = {"predict_with_generate": True, "generation_max_length": 14}
+    args = arguments(folder, transformers.Seq2SeqTrainingArguments, **generation)
+    trainer = sharded(kind, mesh)(model, args, runs.collator(), processing_class=runs.tokenizer())
+    return trainer.predict(runs.rows(7)).predictions.tolist()
+
+
+@pytest.mark.slow
+def test_predict_with_generate_on_an_expert_or_a_tensor_axis(ranks, tmp_path):
+    ddp = ranks(2, launched, generated, tmp_path, None)
+    assert ranks(2, launched, generated, tmp_path, {"experts": 2}) == ddp
+    alone = ranks(1, launched, generated, tmp_path, None)
+    assert ranks(2, launched, generated, tmp_path, {"tensor": 2}) == alone * 2
+
+
+def test_what_cannot_be_right_is_refused():
     layout = fz.shard_optimizer(mesh={"x": 1})
     generating = type("GRPOTrainer", (Trainer,), {"__module__": "trl.trainer"})
     for kind, given, axes, message in [
@@ -197,6 +214,3 @@ def test_what_cannot_be_right_is_refused(tmp_path):
     ]:
         with pytest.raises(fz.FzeroError, match=message):
             hf.sharded(kind, given, **axes)
-    args = arguments(tmp_path, transformers.Seq2SeqTrainingArguments, predict_with_generate=True)
-    with pytest.raises(fz.FzeroError, match="predict_with_generate=True with experts='x'"):
-        launched(hf.sharded(transformers.Seq2SeqTrainer, layout, experts="x"), support.build("mixtral"), args)
