@@ -5,7 +5,6 @@ and it adds them to its sum one by one, in the order of ranks. A missing gradien
 """
 
 from collections.abc import Mapping
-from itertools import compress
 
 import numpy as np
 import torch
@@ -91,8 +90,8 @@ class OrderedReducer(Reducer):
         own = np.packbits([[buckets.is_ready(unit), buckets.has(unit)] for unit in units])
         words = self._store.topology.control.gather(np.pad(own, (0, -len(own) % 8)).view(np.int64).tolist())
         flags = np.unpackbits(np.array(words, np.int64).view(np.uint8), axis=1, count=2 * len(units))
-        for unit in compress(units, flags[:, 0::2].all(0) & flags[:, 1::2].any(0)):
-            self._start(unit)
+        for index in np.flatnonzero(flags[:, 0::2].all(0) & flags[:, 1::2].any(0)):
+            self._start(units[index])
 
     def _start(self, unit: Unit) -> None:
         topology, grid, buckets = self._store.topology, self._plan.grid(unit), self.buckets
