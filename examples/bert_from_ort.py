@@ -10,9 +10,9 @@ import itertools
 
 import torch
 import torch.nn.functional as F
+from byte_lm import rows_of
 
 import fzero as fz
-from fzero.demo.text import read_text
 
 try:
     from transformers import BertConfig, BertForMaskedLM
@@ -57,7 +57,7 @@ def loss_fn(params, rows):
     return fz.Loss(total, masked.sum())
 
 
-loader = config.loader(read_text(args.text, at_least=args.length).unfold(0, args.length, args.length).long())
+loader = config.loader(rows_of(args.text, args.length))
 state, step = fz.init(config.tx, params, seed=0), fz.make_step(config.tx, loss_fn)
 for batch in itertools.islice(loader.endless(), args.steps):
     state, metrics = step(state, batch)

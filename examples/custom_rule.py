@@ -7,18 +7,18 @@ to one rank, which also keeps its state. The rule itself knows nothing of ranks.
 """
 
 import argparse
+import itertools
 
 import torch.nn.functional as F
+from byte_lm import ByteLM, rows_of
 
 import fzero as fz
-from fzero.demo.gpt import GPT
-from fzero.demo.text import read_text, windows
 
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("--text", help="a text file; by default Python's help topics")
 parser.add_argument("--steps", type=int, default=200)
 args = parser.parse_args()
-text = read_text(args.text, at_least=33)
+loader = fz.extras.Loader(rows_of(args.text, 33), 16)
 
 
 def rms(x):
@@ -50,7 +50,7 @@ def adafactor(lr, eps=2**-23):
     return fz.rule(init, update, per_leaf=True, name="adafactor")
 
 
-model = GPT(context=32)
+model = ByteLM(context=32)
 params, apply = fz.from_module(model)
 
 
@@ -60,11 +60,11 @@ def loss_fn(params, rows):
 
 tx = fz.chain(
     fz.clip(1.0),
-    fz.partition({"*.bias": fz.sgd(0.1), "*norm.weight": fz.sgd(0.1), "*": adafactor(0.05)}),
+    fz.partition({lambda path, shape: len(shape) == 2: adafactor(0.05), "*": fz.sgd(0.1)}),
     fz.shard_optimizer(fz.zero(3)),
 )
 state, step = fz.init(tx, params), fz.make_step(tx, loss_fn)
-for index in range(args.steps):
-    state, metrics = step(state, windows(text, 8, 33, seed=index * fz.world_size() + fz.rank()))
+for index, batch in enumerate(itertools.islice(loader.endless(), args.steps)):
+    state, metrics = step(state, batch)
     if fz.rank() == 0 and (index % 50 == 0 or index == args.steps - 1):
         print(f"step {index + 1}: loss {metrics.loss:.3f}")

@@ -12,10 +12,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from byte_lm import ByteLM, rows_of
 
 import fzero as fz
-from fzero.demo.gpt import GPT
-from fzero.demo.text import read_text
 
 try:
     from matplotlib.figure import Figure
@@ -32,11 +31,11 @@ parser.add_argument("--context", type=int, default=64)
 parser.add_argument("--bf16", action="store_true")
 args = parser.parse_args()
 
-rows = read_text(args.text, at_least=20 * (args.context + 1)).unfold(0, args.context + 1, args.context).long()
+rows = rows_of(args.text, args.context + 1, at_least=20)
 cut = len(rows) - len(rows) // 20  # the last twentieth is held out
 loader = fz.extras.Loader(rows[:cut], args.batch)
 with torch.device("meta"):  # init makes the weights, from its seed
-    params, apply = fz.from_module(GPT(context=args.context))
+    params, apply = fz.from_module(ByteLM(context=args.context))
 
 
 def loss_fn(params, rows):

@@ -35,6 +35,7 @@ def run(name, *arguments, interrupt_after=None):
     names = {}
     with (
         mock.patch.object(sys, "argv", [name, *map(str, arguments)]),
+        mock.patch.object(sys, "path", [str(EXAMPLES), *sys.path]),
         mock.patch.object(fz, "init", lambda *args, **kwargs: init(*args, **kwargs | {"device": "cpu"})),
         mock.patch.object(fz, "make_step", make_recording_step),
         torch.random.fork_rng(devices=[]),
