@@ -59,14 +59,8 @@ def _text(path: str, label: str) -> str:
         raise FzeroError(f"{label}: cannot read the file ({reason}){fix}") from None
     if len(data) > MAX_BYTES:
         raise FzeroError(f"{label}: the file is over 1 MB, too large for a config; check the path")
-    encoding = json.detect_encoding(data)  # UTF-8, -16 or -32, with or without a byte order mark
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if not encoding.startswith("utf-8"):
-            raise FzeroError(f"{label}: not text in {encoding} ({error.reason}); save it as UTF-8") from None
-    # Bytes of an old code page do no harm in a comment. A value that holds one is refused later.
-    return data.decode(encoding, "replace")
+    # As `json.loads` decodes. A stray byte does no harm in a comment; in a value it is refused later.
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def _parse(text: str, label: str) -> Any:

@@ -105,7 +105,7 @@ def test_a_dict_is_read_like_a_file_and_left_alone():
         ('{"a":' * 33 + "1" + "}" * 33, r"a(\.a){31} is nested over 32 deep"),
         ("[" * 500_000, "nested over 32 deep"),
         (" " * 2**20 + "{}", "over 1 MB"),
-        (b"\xff\xfe{\x00\x00\xd8", "not text in utf-16"),
+        (b"\xff\xfe{\x00\x00\xd8", "ends before its braces close"),
         (
             b'{"csv_monitor": {"enabled": true, "job_name": "caf\xe9"}}',
             "job_name holds .* save the file as UTF-8",
