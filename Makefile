@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint test-slow test-peers test-gpu
+.PHONY: demo test lint docs test-slow test-peers test-gpu
 
 demo: $(VENV)/.base
 	$(BIN)/fzero demo
 
-test: lint
+test: lint docs
 	$(BIN)/pytest
 
 lint: $(VENV)/.dev
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test-slow: $(VENV)/.dev
 	$(BIN)/pytest -m slow

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from docs import make_api
+import fzero
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -56,10 +56,24 @@ def test_relative_links_resolve(page):
     assert not broken
 
 
+def exported(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        yield from exported(value) if isinstance(value, types.ModuleType) else [(name, value)]
+
+
 def test_every_public_name_has_a_docstring_with_an_example():
     examples = doctest.DocTestParser().get_examples
-    assert not [name for name, value in make_api.exported() if not examples(value.__doc__ or "")]
+    assert not [name for name, value in exported(fzero) if not examples(value.__doc__ or "")]
 
 
-def test_the_api_reference_is_current():
-    assert read(make_api.PAGE) == make_api.page(), "run python docs/make_api.py"
+def test_the_api_reference_lists_every_name():
+    listed = re.findall(r"^::: fzero\.(\w+)$", read(ROOT / "docs/api.md"), re.MULTILINE)
+    assert set(listed) >= set(fzero.__all__)
+
+
+def test_the_page_of_errors_quotes_real_messages():
+    source = "".join(read(path) for path in ROOT.glob("fzero/**/*.py"))
+    source = re.sub(r'"\n\s+f?"', "", source)  # a message may go on in the next line
+    quotes = re.findall(r"^\| `([^`]+)`", read(ROOT / "docs/errors.md"), re.MULTILINE)
+    assert quotes and not [quote for quote in quotes if quote not in source]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from rich.console import Console
+
 from fzero.errors import FzeroError, check_count
 from fzero.layout.spec import Disk, ShardSpec, memory_of, sharded_parts
 from fzero.planner.forecast import milliseconds, size, table
@@ -35,13 +37,16 @@ def report(
         raise FzeroError(f"--meshes cannot run: {error}") from error
     job = Job(tx, list(specs.values()), world_size, work, rates, limits, bool(args.tiled_loss))
     search = Search(module, job, parallelize)
-    best = search.best(count)
+    note = f"Trying layouts for {work.tokens:,} tokens a rank and step; this can take a minute"
+    with Console(stderr=True).status(note):
+        best = search.best(count)
     fitting = [_row(each, job, list(specs)) for each in best if each.fits]
     if not fitting:
-        least = f"the least peak that was found is {size(best[0].peak.device)}" if best else "no state does"
+        if not best:
+            raise FzeroError("no mesh fits, as the state alone is too large; try more ranks, or --offload")
         raise FzeroError(
-            f"no mesh fits; {least}. Try more ranks, stage 3, --recompute, --tiled-loss, --accumulate or "
-            "--offload"
+            f"no mesh fits; the least peak that was found is {size(best[0].peak.device)}. Try more ranks, "
+            "--recompute, --tiled-loss, --accumulate or --offload"
         )
     if args.json:
         print(json.dumps(fitting, indent=2))
@@ -55,7 +60,7 @@ def report(
         f"Times are predictions, from the rates {' '.join(args.rates or ['h100'])}:\n\n{_table(fitting)}"
     )
     for number, row in enumerate(fitting, 1):
-        print(f"\n# {number}: a rank's batch has {row['sequences']:,} sequence(s)\n{row['code']}")
+        print(f"\n# {number}: sequences in a rank's batch: {row['sequences']:,}\n{row['code']}")
 
 
 def _row(prediction: Prediction, job: Job, names: list[str]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Gives each rank its share of each global batch, and resumes at any world size."""
 
 import itertools
+import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +20,9 @@ from fzero.grads.rows import Splitter
 from fzero.storage.device import HOST, seeded
 from fzero.transforms.recipe import Transform
 from fzero.transforms.sharding import data_shard
+
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class Loader:
@@ -200,9 +205,16 @@ class _Seeded:
 
     def __getitem__(self, request: _Request) -> Any:
         with seeded(HOST, request.seed):
-            if fetch := getattr(self.dataset, "__getitems__", None):
-                return self.collate(fetch(request.indices))
-            return self.collate([self.dataset[index] for index in request.indices])
+            fetch = getattr(self.dataset, "__getitems__", None)
+            batch = self.collate(fetch(request.indices) if fetch else [self.dataset[i] for i in request.indices])
+        for owner in (self.dataset, self.collate):
+            if any(isinstance(x, _GENERATORS) for x in getattr(owner, "__dict__", {}).values()):
+                warnings.warn(
+                    f"fzero: {type(owner).__name__} has a random generator of its own, whose draws depend "
+                    "on the world size; leave out its seed, so that it uses the global ones",
+                    stacklevel=1,
+                )
+        return batch
 
 
 def _as_it_is(fetched: list[Any]) -> Any:

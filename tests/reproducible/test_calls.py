@@ -100,6 +100,13 @@ def test_the_loader_deals_the_same_microbatches_at_every_world_size():
     assert dealt(1, seed=1) != expected
 
 
+def test_a_dataset_with_its_own_generator_is_warned_of():
+    data = Augmented()
+    data.generator = torch.Generator()
+    with pytest.warns(UserWarning, match="Augmented has a random generator of its own"):
+        list(fz.extras.Loader(data, 10, microbatch_size=2))
+
+
 def with_loader():
     tx, (params, apply) = chain(2, fz.reproducible(), fz.adamw(0.01)), fz.from_module(ref.LM(dropout=0.3))
     step = fz.make_step(tx, lambda p, batch: ref.next_token_loss(lambda x: apply(p, x), batch))
