@@ -206,7 +206,9 @@ class _Seeded:
     def __getitem__(self, request: _Request) -> Any:
         with seeded(HOST, request.seed):
             fetch = getattr(self.dataset, "__getitems__", None)
-            batch = self.collate(fetch(request.indices) if fetch else [self.dataset[i] for i in request.indices])
+            batch = self.collate(
+                fetch(request.indices) if fetch else [self.dataset[i] for i in request.indices]
+            )
         for owner in (self.dataset, self.collate):
             if any(isinstance(x, _GENERATORS) for x in getattr(owner, "__dict__", {}).values()):
                 warnings.warn(

@@ -16,6 +16,7 @@ EXCEPTIONS = {
     "fzero/interop/ort.py": "a word in ORTTrainer's options",
     "fzero/interop/ort_keys.py": "a word in ORTTrainer's options",
     "fzero/planner/rehearsal.py": "the planner's argument",
+    "fzero/planner/meshes.py": "the planner's argument",
     "fzero/cli/plan.py": "the planner's argument",
 }
 
