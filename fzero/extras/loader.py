@@ -21,7 +21,6 @@ from fzero.storage.device import HOST, seeded
 from fzero.transforms.recipe import Transform
 from fzero.transforms.sharding import data_shard
 
-
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
