@@ -16,6 +16,8 @@ from pathlib import Path
 def _serve(rank, pipe, setup):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["FZERO_TIMEOUT"] = "60"
+    if hasattr(os, "SCHED_BATCH"):  # or gloo's threads preempt a rank, and then spin on a lock that it holds
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     import torch
     import torch.distributed as dist
 

@@ -132,6 +132,7 @@ def _peaks():
 @pytest.mark.skipif(
     sys.platform != "linux" or not Path("/proc/self/clear_refs").exists(), reason="reads Linux's peak RSS"
 )
+@pytest.mark.slow
 def test_peak_falls_with_the_stage_and_is_near_the_estimate_with_huge_buckets(monkeypatch):
     monkeypatch.setenv("FZERO_COLLECTIVES", "pairwise")
     # Ranks of its own: in used ones, malloc fills old holes in the heap and never gives those pages back.

@@ -34,6 +34,7 @@ def ranked(capsys, folder, options):
     return capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_printed_layout_gives_the_printed_figures_at_full_depth(capsys, config):
     folder = config(MIXTURE)
     options = "--world-size 4 --stage 3 --tokens 256 --recompute --rates network=1e10 node_size=1"

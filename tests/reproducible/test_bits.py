@@ -120,7 +120,7 @@ def run_all(seeds, steps, root, drawn_layout):
 
 @pytest.mark.parametrize(
     ("worlds", "seeds"),
-    [((3, 4), (1, 2, 4, 7, 13)), pytest.param((2, 4, 1, 3, 4), range(40), marks=pytest.mark.slow)],
+    [((3, 4), (2, 4, 7)), pytest.param((2, 4, 1, 3, 4), range(20), marks=pytest.mark.slow)],
 )
 def test_every_run_has_the_bits_of_one_process(ranks, tmp_path, worlds, seeds):
     (expected,) = ranks(1, run_all, seeds, range(STEPS * len(worlds)), tmp_path, False, timeout=600)

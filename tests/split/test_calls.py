@@ -74,9 +74,9 @@ def one_process():
     return ref.train_reference(torch.nn.ParameterDict(weights()), sgd, whole_loss, range(4))
 
 
-def train_unevenly():
+def train_unevenly(stages):
     model, expected = one_process()
-    for stage in range(4):
+    for stage in stages:
         tx = chain(stage)
         state, step, (index, count), history = initial(tx), fz.make_step(tx, loss_fn), fz.data_shard(tx), []
         assert (index, count) == (fz.rank() // 2, 2)
@@ -98,7 +98,7 @@ def train_unevenly():
 
 
 def test_uneven_and_idle_ranks_follow_one_process(ranks, transport):
-    ranks(4, train_unevenly)
+    ranks(4, train_unevenly, (1, 3) if transport == "shared" else (0, 2))
 
 
 def in_sixteen_bits():

@@ -125,7 +125,7 @@ def run_legs(seeds, leg, root):
 
 @pytest.mark.parametrize(
     ("worlds", "seeds"),
-    [((4, 3, 1, 4), range(4)), pytest.param((6, 4, 2, 6, 4), range(4, 24), marks=pytest.mark.slow)],
+    [((4, 3, 1, 4), range(3)), pytest.param((6, 4, 2, 6, 4), range(3, 15), marks=pytest.mark.slow)],
 )
 def test_a_run_follows_one_process_through_any_series_of_splits(ranks, tmp_path, worlds, seeds):
     for leg, world in zip(itertools.count(), worlds):

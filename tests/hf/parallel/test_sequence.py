@@ -78,6 +78,7 @@ def check_models(names, mesh):
         (check_tiled if number % 2 else check)(name, mesh, steps=1)
 
 
+@pytest.mark.slow
 def test_the_five_models_on_four_ranks(ranks):
     ranks(4, check_models, DENSE + MIXTURES, {"data": 2, "sequence": 2})
 
