@@ -5,7 +5,6 @@ fewer batches, so each has more microbatches.
 """
 
 import itertools
-import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -219,7 +218,7 @@ class Search:
 
 def _sizes(lowered: Plan) -> dict[str, int]:
     """The sizes that a chain leaves open, as the whole model has them, for its shallow copies."""
-    numel = sum(math.prod(place.segment.block.shape) for place in lowered.locations.values())
+    numel = sum(place.segment.block.numel for place in lowered.locations.values())
     return {
         "bucket_size": max(unit_capacity(unit.policy, numel) for unit in lowered.trained),
         "prefetch_bytes": lowered.budgets.prefetch_bytes,

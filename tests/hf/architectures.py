@@ -127,3 +127,19 @@ def loss_of(model, inputs):
         output[name] for name in ("logits", "logits_per_image", "last_hidden_state") if name in output
     )
     return (logits * torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))).mean()
+
+
+def working_batches(model, kind):
+    """One for each of two ranks."""
+    error = None
+    for batches in zip(*(candidate_inputs(model, kind, seed) for seed in range(2)), strict=True):
+        try:
+            with torch.no_grad():
+                losses = [loss_of(model, batches[0]) for _ in range(2)]
+        except Exception as raised:
+            error = error or raised
+            continue
+        if losses[0] != losses[1]:
+            raise ValueError("its loss is random or not finite")
+        return batches
+    raise error

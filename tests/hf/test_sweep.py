@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 import fzero as fz
 from fzero import hf
-from tests.hf.architectures import architectures, candidate_inputs, loss_of, tiny
+from tests.hf.architectures import architectures, candidate_inputs, loss_of, tiny, working_batches
 from tests.hf.models import assert_holds, assert_same_folders, on_first_rank
 from tests.support import chain
 
@@ -35,20 +35,11 @@ def step_in_pytorch(model, batches):
 def reference(model_class, kind, folder):
     """All that transformers does alone. Returns the batches of both ranks, and the loss."""
     tiny(model_class).save_pretrained(folder / "source")
-    model, error = model_class.from_pretrained(folder / "source"), None
-    for batches in zip(*(candidate_inputs(model, kind, rank) for rank in range(2)), strict=True):
-        try:
-            with torch.no_grad():
-                losses = [loss_of(model, batches[0]) for _ in range(2)]
-        except Exception as raised:
-            error = error or raised
-            continue
-        if losses[0] != losses[1]:
-            raise ValueError("its loss is random or not finite")
-        loss = step_in_pytorch(model, batches)
-        model.save_pretrained(folder / "theirs")
-        return batches, loss
-    raise error
+    model = model_class.from_pretrained(folder / "source")
+    batches = working_batches(model, kind)
+    loss = step_in_pytorch(model, batches)
+    model.save_pretrained(folder / "theirs")
+    return batches, loss
 
 
 def compare(source, model_class, batches, loss, folder):

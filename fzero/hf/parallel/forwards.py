@@ -43,6 +43,12 @@ def by_name(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any
     return dict(zip(names[: len(args)], args, strict=True)) | kwargs
 
 
+def wants_tuple(config: Any, named: dict[str, Any]) -> bool:
+    """Whether the call, or else the config, turns `return_dict` off."""
+    given = named.get("return_dict")
+    return given is False or (given is None and not config.return_dict)
+
+
 def outermost_model(module: nn.Module) -> Any:
     """The model of transformers within any wrappers, such as peft's."""
     return next(each for each in module.modules() if isinstance(each, PreTrainedModel))

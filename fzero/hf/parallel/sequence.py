@@ -26,6 +26,7 @@ from fzero.hf.parallel.forwards import (
     positional_names,
     surround,
     takes_keyword,
+    wants_tuple,
 )
 from fzero.hf.parallel.locality import tensors_in
 from fzero.hf.parallel.sequence_trace import Findings, trace
@@ -105,9 +106,6 @@ def _decoder_forward(
     partition = Partition.of(axis, tokens.shape[1])
     if len(partition.lengths) == 1 or not all(partition.lengths):
         return own(*args, **kwargs)
-    as_tuple = named.get("return_dict") is False or (
-        named.get("return_dict") is None and not config.return_dict
-    )
     outputs = own(**_decoder_inputs(partition, names, named) | {PARTITION: partition, "return_dict": True})
     fields = {}
     for name, value in outputs.items():
@@ -120,7 +118,7 @@ def _decoder_forward(
             value = optree.tree_map(partial(_gathered, partition, len(tokens), dim), value)
         fields[name] = value
     outputs = type(outputs)(**fields)
-    return outputs.to_tuple() if as_tuple else outputs
+    return outputs.to_tuple() if wants_tuple(config, named) else outputs
 
 
 def _needs_whole(config: Any, named: dict[str, Any]) -> bool:

@@ -27,9 +27,11 @@ from fzero.hf.parallel.forwards import (
     path_in,
     positional_names,
     surround,
+    wants_tuple,
 )
 from fzero.hf.parallel.meta_run import MetaRun, scratch_copy, undisturbed
 from fzero.hf.parallel.sequence import TAKES_PART
+from fzero.hf.parallel.tensor_plan import linear_in
 from fzero.hf.parallel.ulysses import Partition
 
 # Keywords that the model hands on to its backbone and to its loss function.
@@ -103,7 +105,7 @@ def _model_forward(
     # A caller who names the logits to keep wants them. TRL's fused head has tiles of its own.
     if named.get("labels") is None or wanted or named.get("fused_lm_head"):
         return own(*args, **kwargs)
-    if named.get("return_dict") is False or (named.get("return_dict") is None and not config.return_dict):
+    if wants_tuple(config, named):
         raise FzeroError(
             "with tiled_loss=True there are no logits, so a tuple would shift; use return_dict=True"
         )
@@ -170,7 +172,7 @@ def _check(model: nn.Module, outer: Any) -> None:
 
 def _objection(model: Any) -> str | None:
     tokens = torch.zeros(2, 5, dtype=torch.int64, device="meta")
-    width = next(x.in_features for x in model.get_output_embeddings().modules() if hasattr(x, "in_features"))
+    width = linear_in(model.get_output_embeddings()).in_features
     hidden = torch.empty(2, 5, width, device="meta", requires_grad=True)
     seen: dict[str, Any] = {}
 

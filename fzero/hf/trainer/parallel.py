@@ -38,8 +38,6 @@ class Parallelism:
 
     def leaders(self, layout: Transform) -> list[int]:
         """For each rank, the first of those that share its batch."""
-        if not self.axes:
-            return list(range(job.world_size()))
         sharding = recipe_of(with_split(layout, self.declared)).get(Sharding)
         assert sharding.mesh is not None
         sharding.mesh.check(job.world_size())

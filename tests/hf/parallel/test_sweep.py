@@ -19,7 +19,7 @@ from fzero.extras import tiled_cross_entropy
 from fzero.hf.parallel import tiled
 from fzero.hf.parallel.forwards import decoder_layers
 from fzero.hf.parallel.locality import tensors_in
-from tests.hf.architectures import architectures, candidate_inputs, loss_of, tiny
+from tests.hf.architectures import architectures, loss_of, tiny, working_batches
 from tests.hf.parallel.support import KINDS, TEXT, assert_close, chain, norm_of_gradients
 
 pytestmark = pytest.mark.slow
@@ -84,22 +84,6 @@ def with_plans():
         elif has_plan and config_name.endswith("TextConfig") and class_name in dir(transformers):
             found[name] = "text", class_name
     return found
-
-
-def working_batches(model, modality):
-    """One for each of two ranks."""
-    error = None
-    for batches in zip(*(candidate_inputs(model, modality, seed) for seed in range(2)), strict=True):
-        try:
-            with torch.no_grad():
-                losses = [loss_of(model, batches[0]) for _ in range(2)]
-        except Exception as raised:
-            error = error or raised
-            continue
-        if losses[0] != losses[1]:
-            raise ValueError("its loss is random or not finite")
-        return batches
-    raise error
 
 
 def own_loss(model, batch):
