@@ -21,6 +21,7 @@ from rich.table import Table
 from update import OPTIONS, Contender, MissingPeer, like, optimizer
 
 import fzero_kernels as fk
+from fzero_kernels.lists import Encoded
 
 OURS, WIDE = "fzero, 7 bytes", "fzero, fp32 state"
 
@@ -39,10 +40,10 @@ def seven_bytes(weights, grads):
     def moments(dtype):
         scales = (x.new_zeros(-(-len(x) // 32), dtype=torch.int16) for x in weights)
         return fk.TensorList(
-            fk.Encoded(torch.zeros_like(x, dtype=dtype), s) for x, s in zip(weights, scales, strict=True)
+            Encoded(torch.zeros_like(x, dtype=dtype), s) for x, s in zip(weights, scales, strict=True)
         )
 
-    masters = fk.TensorList(fk.Encoded(x, torch.zeros_like(x, dtype=torch.int8)) for x in weights)
+    masters = fk.TensorList(Encoded(x, torch.zeros_like(x, dtype=torch.int8)) for x in weights)
     return Contender(stepping(masters, grads, moments(torch.int8), moments(torch.uint8)), weights)
 
 

@@ -1,6 +1,6 @@
 """Fused optimizer kernels on lists of tensors: LLVM on CPUs, Triton on GPUs, plain torch elsewhere."""
 
-from fzero_kernels.lists import Encoded, Place, TensorList
+from fzero_kernels.lists import TensorList
 from fzero_kernels.ops import (
     adam_,
     average_,
@@ -9,7 +9,6 @@ from fzero_kernels.ops import (
     lamb_moments_,
     lion_,
     norm,
-    recode_,
     scale_into_,
     sgd_,
     sum_squares,
@@ -17,8 +16,6 @@ from fzero_kernels.ops import (
 )
 
 __all__ = [
-    "Encoded",
-    "Place",
     "TensorList",
     "adam_",
     "average_",
@@ -27,7 +24,6 @@ __all__ = [
     "lamb_moments_",
     "lion_",
     "norm",
-    "recode_",
     "scale_into_",
     "sgd_",
     "sum_squares",

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Encoded:
     With int8 `values`, or uint8 if none is negative, `extras` has an int16 scale for each block of 32.
     Zeros in both stand for zeros. A slice must start between two blocks.
 
-    >>> from fzero_kernels import Encoded, recode_
+    >>> from fzero_kernels.ops import recode_
     >>> small = Encoded(torch.zeros(2, dtype=torch.int8), torch.zeros(1, dtype=torch.int16))
     >>> recode_([small], [torch.tensor([-3.0, 1.11])])
     >>> recode_([back := torch.zeros(2)], [small])
@@ -133,9 +133,6 @@ class Place:
             element j lies at `offset + j + sum(j // run * gap for run, gap in gaps)`.
 
     All but `key` are multiples of 32.
-
-    >>> from fzero_kernels import Place, TensorList
-    >>> second_half = TensorList([torch.ones(128)[64:]], places=[Place(key=7, start=64)])
     """
 
     key: int
@@ -153,11 +150,6 @@ class TensorList(Sequence[Tensor]):
     """Contiguous tensors of one dtype and device, prepared so that later calls do no work per tensor.
 
     The list remembers addresses: make a new one after replacing or resizing a tensor's storage.
-    The tensors may all be `Encoded`. `places` count in the first list of a call, and have one `Place` for
-    each tensor. Without them, each tensor is a whole, and its key is its index.
-
-    If all lists of a call are `exact`, each sum gains a last dimension, over which it is to be summed. Before
-    that, the sums of parts that start at multiples of 1,024 add up to that of the whole, to the bit.
 
     >>> from fzero_kernels import TensorList, sum_squares
     >>> grads = TensorList([torch.ones(3), torch.ones(2, 2)])
@@ -165,26 +157,18 @@ class TensorList(Sequence[Tensor]):
     [3.0, 4.0]
     """
 
-    def __init__(
-        self,
-        tensors: Iterable[Tensor | Encoded] | None,
-        *,
-        name: str = "tensors",
-        places: Iterable[Place] | None = None,
-        exact: bool = False,
-    ) -> None:
+    def __init__(self, tensors: Iterable[Tensor | Encoded] | None, *, name: str = "tensors") -> None:
         if tensors is None or isinstance(tensors, Tensor | Encoded):
             raise ValueError(
                 f"{name} is {'None' if tensors is None else 'a single tensor'}; pass a list of tensors"
             )
         self._given = self._tensors = tuple(map(as_real, tensors))
         self.extras: TensorList | None = None
-        self.exact = exact
+        self.exact = False  # see `ShardList`
+        self.places: tuple[Place, ...] | None = None
         if self._given and all(isinstance(each, Encoded) for each in self._given):
             self._tensors = tuple(each.values for each in self._given)
-            self.extras = _Extras(
-                (each.extras for each in self._given), name=f"the extras of {name}", exact=exact
-            )
+            self.extras = _Extras((each.extras for each in self._given), name=f"the extras of {name}")
         first = self._tensors[0] if self._tensors else None
         self.dtype = getattr(first, "dtype", torch.float32)
         self.device = getattr(first, "device", torch.device("cpu"))
@@ -197,11 +181,6 @@ class TensorList(Sequence[Tensor]):
         self.fusable = all(fusable(tensor, dtypes) for tensor in self._tensors)
         self.addresses = tuple(map(address, self._tensors)) if self.fusable else ()
         self.aligned = not any(start % 16 for start in self.addresses)
-        self._places = None if places is None else tuple(places)
-        if self._places is not None and len(self._places) != len(self):
-            raise ValueError(
-                f"{name} has {len(self)} tensors, but {len(self._places)} places; pass one for each"
-            )
         # Each backend keeps what it derives from the addresses here.
         self.tables: dict[str, Any] = {}
 
@@ -215,7 +194,7 @@ class TensorList(Sequence[Tensor]):
         if not isinstance(tensor, Tensor):
             return f"is a {type(tensor).__name__}; pass tensors only"
         if not (tensor.dtype.is_floating_point or self._holds_codes):
-            return f"is {tensor.dtype}; pass floating-point tensors, or Encoded ones"
+            return f"is {tensor.dtype}; pass floating-point tensors"
         if tensor.dtype != self.dtype or tensor.device != self.device:
             return (
                 f"is {tensor.dtype} on {tensor.device}, but the first is {self.dtype} on {self.device}; "
@@ -236,7 +215,35 @@ class TensorList(Sequence[Tensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy must find its own addresses, or it would write to the original's tensors.
-        return partial(TensorList, places=self._places, exact=self.exact), (self._given,)
+        return TensorList, (self._given,)
+
+
+class ShardList(TensorList):
+    """Parts of larger tensors, which get the bits that the whole ones would.
+
+    `places` count in the first list of a call, and have one `Place` for each tensor. Without them, as in any
+    other list, each tensor is a whole whose key is its index.
+
+    If all lists of a call are `exact`, each sum gains a last dimension, over which it is to be summed. Before
+    that, the sums of parts that start at multiples of 1,024 add up to that of the whole, to the bit.
+
+    >>> second_half = ShardList([torch.ones(128)[64:]], places=[Place(key=7, start=64)])
+    """
+
+    def __init__(
+        self, tensors: Iterable[Tensor | Encoded], places: Iterable[Place] | None = None, exact: bool = False
+    ) -> None:
+        super().__init__(tensors)
+        self.places, self.exact = None if places is None else tuple(places), exact
+        if self.extras is not None:
+            self.extras.exact = exact
+        if self.places is not None and len(self.places) != len(self):
+            raise ValueError(
+                f"there are {len(self)} tensors, but {len(self.places)} places; pass one for each"
+            )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ShardList, (self._given, self.places, self.exact)
 
 
 class _Extras(TensorList):
@@ -313,7 +320,7 @@ def chunks_of(tensors: TensorList, length: int) -> Chunks:
 def place_rows(tensors: TensorList) -> Any:
     """An int64 row for each tensor: its key as an int32, and in blocks its start, its offset and its gaps."""
     if "places" not in tensors.tables:
-        places = tensors._places or [Place(index) for index in range(len(tensors))]
+        places = tensors.places or [Place(index) for index in range(len(tensors))]
         depth, rows = max(len(place.gaps) for place in places), []
         for place in places:
             gaps = (*place.gaps, *[(BLOCK, 0)] * (depth - len(place.gaps)))

@@ -299,7 +299,7 @@ def recode_(
 ) -> None:
     """Copies each source into the format of its target: to nearest, or with a `step` as updates round.
 
-    >>> from fzero_kernels import recode_
+    >>> from fzero_kernels.ops import recode_
     >>> narrow = torch.zeros(4096, dtype=torch.bfloat16)
     >>> recode_([narrow], [torch.full((4096,), 1.002)], step=1)
     >>> narrow.unique().tolist(), round(narrow.double().mean().item(), 3)

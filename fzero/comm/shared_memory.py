@@ -16,7 +16,7 @@ from fzero.comm.reader import Reader
 from fzero.comm.signals import Signals
 from fzero.comm.transports import Pairwise, add_in_order
 from fzero.errors import FzeroError
-from fzero.storage.arena import Address, PeerArena, Place, open_peer, own_arena
+from fzero.storage.arena import Address, PeerArena, PeerOffset, open_peer, own_arena
 from fzero.storage.device import HOST
 from fzero.storage.mosaic import Mosaic
 from fzero.storage.slab import Wait
@@ -88,7 +88,7 @@ class SharedMemory(Pairwise):
         mosaics = {}
         for (key, shard), column in zip(large.items(), zip(*by_rank, strict=True), strict=True):
             if min(column) >= 0:
-                places = tuple(map(Place, self._arenas, column))
+                places = tuple(map(PeerOffset, self._arenas, column))
                 same = key in kept and kept[key].shards == places
                 mosaics[key] = kept[key] if same else Mosaic(places, len(shard), shard.dtype)
                 mosaics[key].refresh()
@@ -161,7 +161,7 @@ class SharedMemory(Pairwise):
 
         def run() -> None:
             offsets = self._signals.meet(cast(int, arena.offset_of(tensor)))
-            places = [Place(self._arenas[peer], offsets[peer]) for peer in self._peers()]
+            places = [PeerOffset(self._arenas[peer], offsets[peer]) for peer in self._peers()]
             meetings = len(passes)
             try:
                 others = arena.counterparts(tensor, places)
@@ -192,7 +192,7 @@ def _tried_arena() -> Address:
     arena = own_arena()
     page = arena.allocate(PAGE_BYTES, torch.uint8)
     mosaic = Mosaic(
-        [Place(open_peer(arena.address), cast(int, arena.offset_of(page)))], len(page), page.dtype
+        [PeerOffset(open_peer(arena.address), cast(int, arena.offset_of(page)))], len(page), page.dtype
     )
     before = int(mosaic.flat[0])
     page[0] = 1

@@ -12,6 +12,7 @@ from fzero.lowering.plan import Plan
 from fzero.state.topology import Topology
 from fzero.storage.device import widest_dtype
 from fzero_kernels.exact import LIMBS
+from fzero_kernels.lists import ShardList
 
 
 def no_squares(topology: Topology) -> Tensor:
@@ -46,7 +47,7 @@ class SumOfSquares:
         self._lists = [
             (
                 topology.leaf_indices(each, topology.device),
-                kernels.TensorList(each.values(), exact=topology.plan.reproducible),
+                ShardList(each.values(), exact=topology.plan.reproducible),
             )
             for each in by_dtype.values()
         ]

@@ -13,11 +13,11 @@ from fzero.comm import job
 from fzero.errors import FzeroError, check_count
 from fzero.extras import Eigenvalue, LayerDrop, Loader, Monitor, SparseAttention
 from fzero.interop.code import Call, Named, Pending, build, render
-from fzero.interop.parallel import with_split
 from fzero.interop.reading import show
 from fzero.interop.settings import Resolved, Settings
 from fzero.layout.spec import Splits
 from fzero.transforms.recipe import Transform
+from fzero.transforms.sharding import with_split
 
 
 @dataclass(frozen=True, repr=False)

@@ -17,7 +17,7 @@ from fzero.layout.blocks import Block
 from fzero.layout.mesh import Axes
 from fzero.layout.spec import Placement, Sharded, ShardSpec, disk_of, sharded_parts
 from fzero.layout.tree import Kind, Leaf, Merge, no_match
-from fzero_kernels import Encoded
+from fzero_kernels.lists import Encoded
 
 Flat = TypeVar("Flat", bound=Tensor | Encoded)
 

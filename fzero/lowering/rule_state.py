@@ -20,7 +20,7 @@ from fzero.transforms.functions import FunctionRule
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.optimizers import SLOTS, Optimizer
 from fzero.transforms.protocol import Rule
-from fzero.transforms.tile import Place, Tile
+from fzero.transforms.tile import Tile, TileStart
 
 Key = tuple[Hashable, ...]  # the way to one leaf of a pytree
 
@@ -114,9 +114,13 @@ def whole_tile(
     rule: Rule, leaves: Sequence[Leaf], params: Mapping[str, Tensor], clock: Clock, birth: int = 0
 ) -> Tile:
     if rule.scope == "tree":
-        return Tile("", Place(Block(()), 0), dict(params), clock.since(birth), clock)
+        return Tile("", TileStart(Block(()), 0), dict(params), clock.since(birth), clock)
     return Tile(
-        leaves[0].path, Place(Block(leaves[0].shape), 0), params[leaves[0].path], clock.since(birth), clock
+        leaves[0].path,
+        TileStart(Block(leaves[0].shape), 0),
+        params[leaves[0].path],
+        clock.since(birth),
+        clock,
     )
 
 

@@ -105,7 +105,7 @@ class Arena:
         base = tensor.untyped_storage().data_ptr()
         return self._offsets[base] + tensor.data_ptr() - base if base in self._offsets else None
 
-    def counterparts(self, tensor: Tensor, places: Sequence["Place"]) -> list[Tensor]:
+    def counterparts(self, tensor: Tensor, places: Sequence["PeerOffset"]) -> list[Tensor]:
         """The peers' tensors of the same size as a flat `tensor` of this arena.
 
         A new mapping costs page faults, and steps read the same buffers again and again. So they stay
@@ -152,7 +152,7 @@ class PeerArena:
         return adopt(address, size)[lead:].view(dtype)
 
 
-class Place(NamedTuple):
+class PeerOffset(NamedTuple):
     """Where a tensor of some rank begins."""
 
     arena: PeerArena
@@ -160,7 +160,7 @@ class Place(NamedTuple):
 
 
 class _Windows(NamedTuple):
-    places: Sequence[Place]
+    places: Sequence[PeerOffset]
     tensors: list[Tensor]
 
 

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-import fzero_kernels as kernels
 from fzero.layout.units import cut
 from fzero.storage.device import HOST
 from fzero.storage.slab import Slab, SlabSpec, Stored
-from fzero_kernels.lists import FORMATS
+from fzero_kernels.lists import FORMATS, Encoded
+from fzero_kernels.ops import recode_
 
 
 def extras_spec(values: SlabSpec) -> SlabSpec:
@@ -39,14 +39,14 @@ class EncodedSlab(Slab):
         return [(self._values, part), (self._extras, _blocks(part, self.block))]
 
     def join(self, tensors: Sequence[Tensor]) -> Stored:
-        return kernels.Encoded(*tensors)
+        return Encoded(*tensors)
 
     def get(self, part: range) -> Tensor:
         span = range(part.start - part.start % self.block, part.stop) if part else part
         decoded = torch.empty(len(span), dtype=self.dtype, device=self._device)
         if part:
             stored = [slab.get(each).to(self._device) for slab, each in self.layers(span)]
-            kernels.recode_([decoded], [self.join(stored)])
+            recode_([decoded], [self.join(stored)])
         return cut(decoded, span, part)
 
     def put(self, part: range, values: Tensor) -> None:
@@ -57,6 +57,6 @@ class EncodedSlab(Slab):
         layers = self.layers(part)
         stored = [torch.empty(len(each), dtype=slab.dtype, device=self._device) for slab, each in layers]
         flat = values.detach().reshape(-1).to(self._device, torch.float32).contiguous()
-        kernels.recode_([self.join(stored)], [flat])
+        recode_([self.join(stored)], [flat])
         for (slab, each), tensor in zip(layers, stored, strict=True):
             slab.put(each, tensor)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from fzero.layout.units import round_up
-from fzero.storage.arena import READ_WRITE, Place, adopt, libc, map_pages
+from fzero.storage.arena import READ_WRITE, PeerOffset, adopt, libc, map_pages
 from fzero.storage.swap import PAGE_BYTES
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -32,7 +32,7 @@ class Mosaic:
     and `undo_writes` finds it.
     """
 
-    def __init__(self, shards: Sequence[Place], numel: int, dtype: torch.dtype) -> None:
+    def __init__(self, shards: Sequence[PeerOffset], numel: int, dtype: torch.dtype) -> None:
         self.shards, size = tuple(shards), numel * dtype.itemsize
         flags, total = mmap.MAP_PRIVATE | _MAP_NORESERVE, size * len(shards)
         self._address = map_pages(total, READ_WRITE, flags | mmap.MAP_ANONYMOUS)

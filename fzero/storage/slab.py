@@ -17,7 +17,7 @@ from fzero.storage.arena import Arena
 from fzero.storage.device import HOST, copy_aside, copy_threads, is_accelerator, pinned_like, record_event
 from fzero.storage.pool import allocate
 from fzero.storage.swap import PAGE_BYTES, SwapFile
-from fzero_kernels import Encoded
+from fzero_kernels.lists import Encoded
 
 Wait = Callable[[], object]  # returns once a transfer is over
 Stored = Tensor | Encoded  # elements as they lie in memory

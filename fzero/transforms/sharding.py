@@ -1,7 +1,7 @@
 """The transform that places a state on ranks, and its options for communication."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -9,10 +9,10 @@ import torch
 from fzero.comm import job
 from fzero.errors import FzeroError, check_count, check_number
 from fzero.layout.mesh import Axes, Mesh
-from fzero.layout.spec import ShardSpec, splits_in, zero
+from fzero.layout.spec import ShardSpec, Split, Splits, splits_in, zero
 from fzero.layout.tree import as_patterns
 from fzero.transforms.precision import check_dtype
-from fzero.transforms.recipe import Setting, Transform, recipe_of
+from fzero.transforms.recipe import Setting, Transform, chain, recipe_of
 
 _STAGE_1 = zero(1)
 
@@ -111,3 +111,14 @@ def data_shard(tx: Transform) -> tuple[int, int]:
     sharding.mesh.check(job.world_size())
     grid = sharding.mesh.grid(sharding.data_axes, job.rank())
     return grid.replica, grid.replicas
+
+
+def with_split(tx: Transform, split: Splits) -> Transform:
+    """The same chain, whose spec has `split` before its own."""
+    recipe = recipe_of(tx)
+    sharding = recipe.get(Sharding)
+    merged: dict[str, tuple[Split, ...]] = {}
+    for glob, each in splits_in(replace(sharding.spec, split=split)) + splits_in(sharding.spec):
+        merged[glob] = tuple(dict.fromkeys([*merged.get(glob, ()), each]))
+    settings = {**recipe.settings, Sharding: replace(sharding, spec=replace(sharding.spec, split=merged))}
+    return chain(*settings.values(), *recipe.rules)

@@ -13,7 +13,7 @@ from fzero.transforms.hyperparams import Clock, Scalar
 from fzero.transforms.recipe import Transform
 
 
-class Place(NamedTuple):
+class TileStart(NamedTuple):
     """Where a tile begins, in this rank's block of its leaf."""
 
     block: Block
@@ -44,7 +44,7 @@ class Tile:
     """
 
     path: str
-    place: Place = field(repr=False)
+    start: TileStart = field(repr=False)
     params: Any
     count: Tensor
     clock: Clock = field(repr=False)
@@ -54,12 +54,12 @@ class Tile:
     @property
     def shape(self) -> tuple[int, ...]:
         """That of the whole leaf."""
-        return self.place.block.whole
+        return self.start.block.whole
 
     @property
     def positions(self) -> Tensor:
         """Where its elements lie in the flattened leaf. In a split leaf they need not be neighbours."""
-        block, offset = self.place
+        block, offset = self.start
         return block.position(torch.arange(offset, offset + self.params.numel(), device=self.params.device))
 
     @property
@@ -112,7 +112,7 @@ class Tile:
         return parts[0] if len(parts) == 1 else torch.cat([whole.new_empty(0), *parts])
 
     def _boxes(self) -> Iterator[Box]:
-        block, offset = self.place
+        block, offset = self.start
         return block.boxes(range(offset, offset + self.params.numel()))
 
 

@@ -12,7 +12,7 @@ from fzero.layout.blocks import Block
 from fzero.layout.nodes import map_tree
 from fzero.storage.device import generator_states, seeded_torch
 from fzero.transforms.hyperparams import Clock
-from fzero.transforms.tile import Place, Tile
+from fzero.transforms.tile import Tile, TileStart
 
 
 class Arrived(BaseException):
@@ -71,7 +71,7 @@ def guarded(
         return pad(tile.apply(inner, crop(updates), count=count))
 
     padded = replace(
-        private(tile, pad(tile.params)), place=Place(Block(tile.shape), window.start), wrapped=wrapped
+        private(tile, pad(tile.params)), start=TileStart(Block(tile.shape), window.start), wrapped=wrapped
     )
     with seeded_torch(device, key):
         return map_tree(crop, method(*map_tree(pad, args), padded))

@@ -14,7 +14,7 @@ from fzero.lowering.rules import BoundRule
 from fzero.state.redistribute import SHARES, Distribution, redistribute
 from fzero.state.store import Store
 from fzero.storage.device import widest_dtype
-from fzero.transforms.tile import Place, Tile
+from fzero.transforms.tile import Tile, TileStart
 from fzero.update.passage import call_rule
 from fzero.update.pieces import Piece, empty_piece, pieces, window_numel
 
@@ -108,7 +108,7 @@ def _windows(store: Store, bound: BoundRule, whole: _Whole) -> Iterator[Argument
     for start in range(0, max(len(whole.columns[0]), 1), size):
         flagged = zip(whole.columns, _by_element(store, bound, path), strict=True)
         updates, params, *fields = (x[start : start + size] if by_element else x for x, by_element in flagged)
-        tile = replace(whole.tile, params=params, place=Place(whole.tile.place.block, start))
+        tile = replace(whole.tile, params=params, start=TileStart(whole.tile.start.block, start))
         yield updates, store.plan.rule_forms[bound][path].treespec.unflatten(fields), tile
 
 

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-import fzero_kernels as kernels
 from fzero.layout.spec import memory_of
 from fzero.layout.units import Unit, cut
 from fzero.lowering.rules import BoundRule, ParamGroup
@@ -18,6 +17,7 @@ from fzero.storage.stream import Access, stream
 from fzero.transforms.protocol import FusedRule, Operands
 from fzero.update.pieces import Slabs, slot_name, staging_buffers, unit_slabs, views_on
 from fzero.update.rounding import place_of
+from fzero_kernels.lists import Place, ShardList
 
 
 class Launch(NamedTuple):
@@ -99,7 +99,7 @@ class FusedUpdate:
     def _join(self, tiles: Iterable[tuple[Unit, range, dict[str, Stored]]]) -> Iterator[KernelCall]:
         """Cuts tiles into their leaves, and joins all that share their launches, dtypes and a device."""
         pieces: dict[tuple[tuple[Launch, ...], object], dict[str, dict[str, Stored]]] = defaultdict(dict)
-        places: dict[str, kernels.Place] = {}
+        places: dict[str, Place] = {}
         for unit, span, tensors in tiles:
             form = tuple((name, type(x), x.dtype, x.device) for name, x in tensors.items())
             for segment, part in unit.pieces(span):
@@ -112,7 +112,7 @@ class FusedUpdate:
             exact = self._topology.plan.reproducible and any(launch.rule.layerwise for launch in launches)
             placed = [places[each] for each in by_path] if path in places else None
             lists = {
-                name: kernels.TensorList((x[name] for x in by_path.values()), places=placed, exact=exact)
+                name: ShardList((x[name] for x in by_path.values()), places=placed, exact=exact)
                 for name in names
             }
             leaf_index = self._topology.leaf_indices(by_path, lists["master"].device)

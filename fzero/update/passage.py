@@ -16,7 +16,7 @@ from fzero.state.store import Store
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.protocol import wrapped_by
 from fzero.transforms.recipe import Transform
-from fzero.transforms.tile import Place, Tile
+from fzero.transforms.tile import Tile, TileStart
 from fzero.update.guard import Arrived, guarded
 from fzero.update.pieces import Piece, slot_name, window_numel
 from fzero.update.results import NewState, check_pair, check_state, check_updates
@@ -35,7 +35,7 @@ def call_rule(store: Store, bound: BoundRule, method: Callable[..., Any], *args:
     if bound.rule.pure:
         return method(*args, tile)
     history, size = store.history, window_numel(store)
-    start = tile.place.block.position(tile.place.offset) // size * size
+    start = tile.start.block.position(tile.start.offset) // size * size
     window = range(start, min(start + size, math.prod(tile.shape)))
     key = (history.seed, history.calls, bound.index, bound.rule.seed, tile.path, start)
     return guarded(method, args, tile, window, key, sums=method == bound.rule.measure)
@@ -108,7 +108,7 @@ class Passage:
         path, clock = self._piece.path, self._clock
         return Tile(
             path,
-            Place(self._location.segment.block, self._piece.start),
+            TileStart(self._location.segment.block, self._piece.start),
             self._params,
             clock.since(self._store.birth(bound, path)) if count is None else count,
             clock if count is None else Clock(count, clock.hyperparams, clock.loss),

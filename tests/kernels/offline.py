@@ -13,6 +13,8 @@ from triton.backends.compiler import GPUTarget
 
 import fzero_kernels as fk
 from fzero_kernels import gpu
+from fzero_kernels.lists import Encoded, Place, ShardList
+from fzero_kernels.ops import recode_
 
 
 class AbsentGpu:
@@ -52,8 +54,8 @@ def main(arch, names):
     gpu._argument = lambda value: value if isinstance(value, torch.Tensor) else as_number(value)
     x, bf16, fp16 = ([torch.ones(8, dtype=dtype)] for dtype in (torch.float32, torch.bfloat16, torch.float16))
     byte, scale = torch.ones(8, dtype=torch.int8), torch.ones(1, dtype=torch.int16)
-    masters = fk.TensorList([fk.Encoded(bf16[0], byte)], places=[fk.Place(1, gaps=((32, 64),))])
-    signed, unsigned = [fk.Encoded(byte, scale)], [fk.Encoded(byte.byte(), scale)]
+    masters = ShardList([Encoded(bf16[0], byte)], places=[Place(1, gaps=((32, 64),))])
+    signed, unsigned = [Encoded(byte, scale)], [Encoded(byte.byte(), scale)]
     options = {"step": torch.tensor(1), "lr": 0.1, "skip": torch.tensor(False), "backend": "triton"}
     calls = {
         "norm": lambda: fk.norm(bf16, backend="triton"),
@@ -63,7 +65,7 @@ def main(arch, names):
         "lamb": lambda: fk.lamb_(x, fp16, x, x, copies=fp16, **options),
         "lion": lambda: fk.lion_(x, bf16, bf16, copies=bf16, **options),
         "low-bit": lambda: fk.adam_(masters, bf16, signed, unsigned, **options),
-        "recode": lambda: fk.recode_(signed, x, backend="triton"),
+        "recode": lambda: recode_(signed, x, backend="triton"),
         "average": lambda: fk.average_(x, x, decay=0.9, backend="triton"),
         "scale": lambda: fk.scale_into_(x[0], bf16[0], 0.5, add=True, backend="triton"),
     }

@@ -6,6 +6,8 @@ import pytest
 import torch
 
 import fzero_kernels as fk
+from fzero_kernels.lists import Encoded, Place, ShardList
+from fzero_kernels.ops import recode_
 from tests.kernels.cases import assert_same
 
 FORMATS = ["24 bits", "signed", "unsigned"]
@@ -20,16 +22,16 @@ def zeros(form, size, device):
         return torch.zeros(count + size % 2, dtype=dtype, device=device)[size % 2 :]
 
     if form == "24 bits":
-        return fk.Encoded(part(size, torch.bfloat16), part(size, torch.int8))
+        return Encoded(part(size, torch.bfloat16), part(size, torch.int8))
     if form in FORMATS:
         codes = part(size, torch.int8 if form == "signed" else torch.uint8)
-        return fk.Encoded(codes, part(math.ceil(size / 32), torch.int16))
+        return Encoded(codes, part(math.ceil(size / 32), torch.int16))
     return part(size, form)
 
 
 def encoded(form, values, target, **options):
     result = zeros(form, len(values), target.device)
-    fk.recode_([result], [values.to(target.device)], backend=target.backend, **options)
+    recode_([result], [values.to(target.device)], backend=target.backend, **options)
     return result
 
 
@@ -82,7 +84,7 @@ def test_values_of_any_size_round_to_nearest_and_decode_exactly(target, form, sc
     most = 1 / 2 if form == "24 bits" else 1 / 2 + 1 / 8
     assert ((decoded(small) - values).abs() <= most * last_bit(form, values.double())).all()
     back = encoded(torch.float32, small.values.new_zeros(len(values), dtype=torch.float32), target)
-    fk.recode_([back], [small], backend=target.backend)
+    recode_([back], [small], backend=target.backend)
     assert_same([back], [decoded(small)])
     if form == "24 bits":
         assert (
@@ -199,10 +201,10 @@ def test_an_average_and_a_sum_read_encoded_tensors(target):
 def test_parts_that_know_their_places_get_the_bits_of_the_whole(target, forms):
     size, options = target.chunk + 1101, {"step": 7, "lr": 0.01, "backend": target.backend}
     whole, parted = state(forms, size, target), state(forms, size, target)
-    adam(fk.TensorList(whole[:1], places=[fk.Place(9)]), *([tensor] for tensor in whole[1:]), **options)
+    adam(ShardList(whole[:1], places=[Place(9)]), *([tensor] for tensor in whole[1:]), **options)
     cuts = [slice(1120, size), slice(0, 32), slice(32, 32), slice(32, 1120)]
-    places = [fk.Place(9, cut.start) for cut in cuts]
-    adam(*(fk.TensorList([tensor[cut] for cut in cuts], places=places) for tensor in parted), **options)
+    places = [Place(9, cut.start) for cut in cuts]
+    adam(*(ShardList([tensor[cut] for cut in cuts], places=places) for tensor in parted), **options)
     assert_same(map(decoded, parted), map(decoded, whole))
 
 
@@ -211,9 +213,9 @@ def test_a_box_gets_the_random_bits_of_its_place_in_the_whole(target):
     whole = decoded(encoded("signed", values, target, step=2))
     box = (slice(1, 3), slice(2, 4), slice(64, 128))
     part = zeros("signed", 256 - 32, target.device)
-    place = fk.Place(0, start=32, offset=512 + 2 * 128 + 64, gaps=((64, 64), (128, 256)))
+    place = Place(0, start=32, offset=512 + 2 * 128 + 64, gaps=((64, 64), (128, 256)))
     source = values.view(3, 4, 128)[box].flatten()[32:].to(target.device)
-    fk.recode_(fk.TensorList([part], places=[place]), [source], step=2, backend=target.backend)
+    recode_(ShardList([part], places=[place]), [source], step=2, backend=target.backend)
     assert_same([decoded(part)], [whole.view(3, 4, 128)[box].flatten()[32:]])
 
 
@@ -221,10 +223,8 @@ def test_a_box_gets_the_random_bits_of_its_place_in_the_whole(target):
 def test_all_backends_round_to_the_same_bits(target, form):
     def rounded(backend, device, key):
         result, values = zeros(form, 1101, device), spread(1101, 0, form) ** 3
-        place = fk.Place(key, start=1 << 33, offset=96, gaps=((64, 32),))
-        fk.recode_(
-            fk.TensorList([result], places=[place]), [values.to(device)], step=(1 << 25) + 3, backend=backend
-        )
+        place = Place(key, start=1 << 33, offset=96, gaps=((64, 32),))
+        recode_(ShardList([result], places=[place]), [values.to(device)], step=(1 << 25) + 3, backend=backend)
         return decoded(result)
 
     assert_same([rounded(target.backend, target.device, 1 << 31)], [rounded("torch", "cpu", 1 << 31)])
@@ -255,13 +255,13 @@ def test_changes_far_below_the_last_bit_add_up(target, forms):
 
 CODES, SCALES = torch.zeros(40, dtype=torch.int8), torch.zeros(2, dtype=torch.int16)
 BAD = {
-    "values is torch.float32": lambda: fk.Encoded(CODES.float(), SCALES),
-    r"pass torch.int16 of shape \(2,\)": lambda: fk.Encoded(CODES, SCALES[:1]),
-    "start at a multiple of 32": lambda: fk.Encoded(CODES, SCALES)[8:],
-    "multiples of 32": lambda: fk.Place(0, start=8),
-    r"tensors\[1\] is encoded, but others": lambda: fk.TensorList([CODES.float(), fk.Encoded(CODES, SCALES)]),
-    "1 tensors, but 2 places": lambda: fk.TensorList([CODES.float()], places=[fk.Place(0)] * 2),
-    r"dsts\[0\] is torch.int8": lambda: fk.recode_([CODES], [CODES.float()]),
+    "values is torch.float32": lambda: Encoded(CODES.float(), SCALES),
+    r"pass torch.int16 of shape \(2,\)": lambda: Encoded(CODES, SCALES[:1]),
+    "start at a multiple of 32": lambda: Encoded(CODES, SCALES)[8:],
+    "multiples of 32": lambda: Place(0, start=8),
+    r"tensors\[1\] is encoded, but others": lambda: fk.TensorList([CODES.float(), Encoded(CODES, SCALES)]),
+    "1 tensors, but 2 places": lambda: ShardList([CODES.float()], places=[Place(0)] * 2),
+    r"dsts\[0\] is torch.int8": lambda: recode_([CODES], [CODES.float()]),
 }
 
 

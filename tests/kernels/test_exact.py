@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fzero_kernels as kernels
 from fzero_kernels.exact import RUN, by_owner
+from fzero_kernels.lists import ShardList
 
 
 @settings(max_examples=60)
@@ -41,7 +42,7 @@ def check_cuts(backend, device):
     )
 
     def limbs(parts):
-        return kernels.sum_squares(kernels.TensorList(parts, exact=True), backend=backend).sum(0)
+        return kernels.sum_squares(ShardList(parts, exact=True), backend=backend).sum(0)
 
     expected = limbs([whole])
     assert expected.sum().item() == pytest.approx(whole.double().square().sum().item(), rel=1e-12)

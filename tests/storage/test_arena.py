@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fzero.storage.arena import Arena, PeerArena, Place
+from fzero.storage.arena import Arena, PeerArena, PeerOffset
 from fzero.storage.mosaic import Mosaic
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has such memory")
@@ -36,10 +36,10 @@ def test_a_peers_tensor_stays_mapped_for_as_long_as_its_counterpart_lives():
     own, other = Arena(), Arena()
     mine, theirs, moved = (arena.allocate(9, torch.int32).random_() for arena in (own, other, other))
     peer = PeerArena(other.address)
-    (window,) = own.counterparts(mine, [Place(peer, other.offset_of(theirs))])
+    (window,) = own.counterparts(mine, [PeerOffset(peer, other.offset_of(theirs))])
     assert torch.equal(window, theirs)
-    assert own.counterparts(mine, [Place(peer, other.offset_of(theirs))])[0] is window
-    (window,) = own.counterparts(mine, [Place(peer, other.offset_of(moved))])
+    assert own.counterparts(mine, [PeerOffset(peer, other.offset_of(theirs))])[0] is window
+    (window,) = own.counterparts(mine, [PeerOffset(peer, other.offset_of(moved))])
     assert torch.equal(window, moved)
     kept = weakref.ref(window)
     del window, mine
@@ -75,7 +75,7 @@ def test_another_user_cannot_open_it():
 def test_a_mosaic_follows_its_shards_and_keeps_writes_from_them(count, numel, dtype, placed):
     arenas = [Arena() for _ in range(count)]
     shards = [arena.allocate(numel, dtype, index * numel * placed) for index, arena in enumerate(arenas)]
-    places = [Place(PeerArena(a.address), a.offset_of(x)) for a, x in zip(arenas, shards, strict=True)]
+    places = [PeerOffset(PeerArena(a.address), a.offset_of(x)) for a, x in zip(arenas, shards, strict=True)]
     mosaic = Mosaic(places, numel, dtype)
     for _ in range(2):
         whole = torch.cat([shard.random_(100) for shard in shards])

@@ -28,9 +28,8 @@ from fzero.hf.saving import save_pretrained
 from fzero.hf.tensors import note_rounding
 from fzero.hf.trainer.moved import forward_to
 from fzero.hf.trainer.parallel import Parallelism
-from fzero.hf.trainer.places import Place, places, replace_all, swapped
+from fzero.hf.trainer.places import Attribute, places, replace_all, swapped
 from fzero.hf.trainer.weights import LiveWeight
-from fzero.interop.parallel import with_split
 from fzero.layout.deferred import computed
 from fzero.layout.formulas import dense_meta
 from fzero.layout.spec import Splits
@@ -38,6 +37,7 @@ from fzero.nn.module import Apply, from_module
 from fzero.nn.quantised import is_quantised
 from fzero.state.train_state import TrainState, store_of
 from fzero.transforms.recipe import Transform
+from fzero.transforms.sharding import with_split
 
 # These hand the weights to code that needs their memory or to another module, or change their shapes.
 _NEED_WHOLE = ("merge_and_unload", "unload", "push_to_hub", "resize_token_embeddings")
@@ -330,7 +330,7 @@ class ShardedModel:
         buffers = {path: x for path, x in self.module.named_buffers() if id(x) not in caches}
         return dict(self.module.named_parameters()) | buffers
 
-    def _caches(self) -> Iterator[Place]:
+    def _caches(self) -> Iterator[Attribute]:
         """The buffers that are not saved. They stay plain tensors, which a forward may replace."""
         return (place for place in places(self.module) if place.name in unsaved_buffers(place.layer))
 

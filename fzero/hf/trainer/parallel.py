@@ -7,11 +7,10 @@ from typing import Any
 from fzero.comm import job
 from fzero.errors import FzeroError
 from fzero.hf.parallel import parallelize
-from fzero.interop.parallel import with_split
 from fzero.layout.spec import Split, Splits
 from fzero.nn.module import Apply
 from fzero.transforms.recipe import Transform, recipe_of
-from fzero.transforms.sharding import Sharding
+from fzero.transforms.sharding import Sharding, with_split
 
 # The others generate, or divide their data by the number of processes themselves.
 _OF_TRL = ("SFTTrainer", "DPOTrainer", "KTOTrainer", "RewardTrainer")

@@ -11,17 +11,17 @@ from fzero._torch import own_buffers, own_parameters, share_gradient_hooks
 from fzero.nn.quantised import is_quantised, with_parts
 
 
-class Place(NamedTuple):
+class Attribute(NamedTuple):
     layer: nn.Module
     table: dict[str, Any]  # its parameters or its buffers
     name: str
     tensor: Tensor
 
 
-def places(module: nn.Module) -> Iterator[Place]:
+def places(module: nn.Module) -> Iterator[Attribute]:
     for layer in module.modules():
         for table in (own_parameters(layer), own_buffers(layer)):
-            yield from [Place(layer, table, name, x) for name, x in table.items() if x is not None]
+            yield from [Attribute(layer, table, name, x) for name, x in table.items() if x is not None]
 
 
 def replace_all(
