@@ -414,7 +414,7 @@ DEEPSPEED = block(
           "the model decides what is recomputed; torch.utils.checkpoint works at every stage"),
     inert("pipeline", ANY, _NO_PIPELINE),
     honoured("sequence_parallel_size", SIZE, None, "the size of the mesh's axis `sequence`"),
-    honoured("data_parallel_size", SIZE, None, "must be the number of different batches",
+    honoured("data_parallel_size", SIZE, None, "must count the different batches, or the axis is left out",
              when="with sequence_parallel_size"),
     inert("seq_parallel_communication_data_type", DTYPE, "activations travel in their own dtype"),
     inert("use_data_before_expert_parallelism", FLAG, "the mesh has a fixed order of axes"),

@@ -48,11 +48,7 @@ def test_sizes_of_one_and_blocks_that_are_off_make_no_mesh():
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (
-            TENSOR | {"sequence_parallel_size": 3},
-            "not a multiple of sequence_parallel_size 3 x tensor_parallel",
-        ),
-        (SEQUENCE | {"data_parallel_size": 4}, "data_parallel_size is 4, but .* leaves 2"),
+        ({"tensor_parallel": {"autotp_size": 3}}, "not a multiple of tensor_parallel.autotp_size 3"),
         ({"tensor_parallel": {"autotp_size": 2, "tp_size": 4}}, "autotp_size is 2 and .*tp_size is 4"),
         (TENSOR | {"train_batch_size": 6}, r"world size 2 \(4 ranks in groups of 2"),
     ],
@@ -60,6 +56,23 @@ def test_sizes_of_one_and_blocks_that_are_off_make_no_mesh():
 def test_bad_keys(keys, message):
     with pytest.raises(fz.FzeroError, match=message):
         fz.from_deepspeed(BASE | keys, world_size=4)
+
+
+@pytest.mark.parametrize(
+    ("keys", "reason"),
+    [
+        ({"sequence_parallel_size": 3}, "3 does not divide the number of data ranks, 4"),
+        (SEQUENCE | {"data_parallel_size": 4}, "leave 2 data ranks, but data_parallel_size is 4"),
+        (SEQUENCE | {"train_micro_batch_size_per_gpu": 1}, "counts a batch for each of 4 ranks"),
+    ],
+)
+def test_a_sequence_axis_that_does_not_fit_is_noted_and_every_rank_counts(keys, reason):
+    config = fz.from_deepspeed(BASE | keys, world_size=4)
+    assert config.tx == fz.from_deepspeed(BASE, world_size=4).tx and not config.axes
+    assert config.micro_batch_size == 1
+    assert any(
+        note.startswith("sequence_parallel_size has no effect") and reason in note for note in config.notes
+    )
 
 
 def test_expert_keys_that_cannot_be_followed_are_noted():
