@@ -32,7 +32,7 @@ def loss_fn(params, x):
 
 
 #: schedule = optax.cosine_decay_schedule(0.02, args.steps)
-schedule = fz.schedules.cosine(0.02, args.steps)
+schedule = fz.optim.cosine_decay_schedule(0.02, args.steps)
 #: matrices = lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params)
 matrices = lambda path, shape: len(shape) > 1  # noqa: E731
 #: tx = optax.chain(

@@ -17,6 +17,14 @@ from fzero.optim.norms import (
     scale_by_param_block_rms,
     scale_by_trust_ratio,
 )
+from fzero.optim.schedules import (
+    constant_schedule,
+    cosine_decay_schedule,
+    exponential_decay,
+    join_schedules,
+    linear_schedule,
+    warmup_cosine_decay_schedule,
+)
 from fzero.optim.stateless import (
     add_decayed_weights,
     add_noise,
@@ -25,8 +33,7 @@ from fzero.optim.stateless import (
     scale_by_schedule,
     set_to_zero,
 )
-from fzero.optim.wrappers import lookahead, masked, schedule_free, schedule_free_eval_params
-from fzero.transforms.partition import partition
+from fzero.optim.wrappers import lookahead, masked, partition, schedule_free, schedule_free_eval_params
 from fzero.transforms.recipe import chain
 
 __all__ = [
@@ -40,7 +47,12 @@ __all__ = [
     "chain",
     "clip_by_block_rms",
     "clip_by_global_norm",
+    "constant_schedule",
+    "cosine_decay_schedule",
+    "exponential_decay",
+    "join_schedules",
     "lars",
+    "linear_schedule",
     "lion",
     "lookahead",
     "masked",
@@ -62,22 +74,30 @@ __all__ = [
     "set_to_zero",
     "sgd",
     "trace",
+    "warmup_cosine_decay_schedule",
 ]
 
 # optax's names for what lies elsewhere in fzero.
 _ELSEWHERE = {
-    "MultiSteps": "fz.accumulate",
+    "MultiSteps": "fz.accumulate(k), and give all k batches to one step, as fz.Microbatches([...])",
     "apply_if_finite": "fz.skip_limit, as every step with a non-finite gradient is skipped",
     "apply_updates": "fz.apply_gradients(tx, state, grads), which does `tx.update` too",
+    "clip": "fz.elementwise to clip each element; fz.clip clips the norm",
     "ema": "fz.ema, which averages the weights",
+    "global_norm": "metrics.grad_norm",
+    "identity": "fz.chain()",
     "inject_hyperparams": "fz.Hyperparam",
     "lamb": "fz.lamb",
-    "multi_transform": "fz.partition",
+    "multi_transform": "fz.optim.partition",
+    "muon": "fz.muon",
+    "nadam": "fz.optim.adam(..., nesterov=True)",
+    "nadamw": "fz.optim.adamw(..., nesterov=True)",
+    "zero_nans": "fz.skip_limit, as every step with a non-finite gradient is skipped",
 }
 
 
 def __getattr__(name: str) -> object:
-    hint = "fz.schedules" if name.endswith("_schedule") else _ELSEWHERE.get(name)
+    hint = "fz.schedules, or a function of the count" if name.endswith("_schedule") else _ELSEWHERE.get(name)
     raise AttributeError(
         f"module 'fzero.optim' has no attribute {name!r}" + (f"; use {hint}" if hint else "")
     )

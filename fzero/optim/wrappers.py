@@ -1,5 +1,6 @@
 """Rules that wrap another."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from fzero.state.train_state import TrainState
 from fzero.storage.device import widest_dtype
 from fzero.transforms.hyperparams import Scalar, Schedule, check_scalar
 from fzero.transforms.partition import Partition, as_mask
+from fzero.transforms.partition import partition as partition_groups
 from fzero.transforms.protocol import Rule, rules_of
 from fzero.transforms.recipe import Transform, chain
 from fzero.transforms.tile import Tile
@@ -25,6 +27,16 @@ def masked(inner: Transform, mask: Any) -> Transform:
     >>> decay = fz.optim.masked(fz.optim.add_decayed_weights(0.1), lambda path, shape: len(shape) > 1)
     """
     return either(mask, inner, chain())
+
+
+def partition(
+    transforms: Mapping[Any, Transform], param_labels: Any, *, allow_empty: bool = False
+) -> Transform:
+    """`fz.partition` with optax's arguments. The labels are a pytree, or a function of a path and a shape.
+
+    >>> tx = fz.optim.partition({"fast": fz.sgd(1.0), "slow": fz.sgd(0.1)}, {"a": "slow", "b": "fast"})
+    """
+    return partition_groups(transforms, param_labels, allow_empty=allow_empty)
 
 
 def either(mask: Any, chosen: Transform, others: Transform) -> Transform:

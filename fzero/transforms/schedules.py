@@ -54,8 +54,7 @@ class _Schedule:
             object.__setattr__(self, name, value)
 
     def __call__(self, count: Tensor | int) -> Tensor:
-        count = torch.as_tensor(count)
-        return self._at(count.to(widest_dtype(count.device)))
+        return self._at(real_count(count))
 
     def _at(self, n: Tensor) -> Tensor:
         raise NotImplementedError
@@ -67,12 +66,17 @@ class _Schedule:
         return f"fz.schedules.{type(self).__name__}({arguments})"
 
 
-def _mix(start: float, end: float, weight: Tensor) -> Tensor:
+def real_count(count: Tensor | int) -> Tensor:
+    count = torch.as_tensor(count)
+    return count.to(widest_dtype(count.device))
+
+
+def mix(start: float, end: float, weight: Tensor) -> Tensor:
     """Goes from `start` to `end`, and is exact at both."""
     return start * (1 - weight) + end * weight
 
 
-def _half_cosine(progress: Tensor) -> Tensor:
+def half_cosine(progress: Tensor) -> Tensor:
     return (1 + torch.cos(math.pi * progress.clamp(0, 1))) / 2
 
 
@@ -90,7 +94,7 @@ class warmup(_Schedule):
     start: float = 0.0
 
     def _at(self, n: Tensor) -> Tensor:
-        return _mix(self.start, self.peak, (n / self.warmup_steps).clamp(max=1))
+        return mix(self.start, self.peak, (n / self.warmup_steps).clamp(max=1))
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,7 +115,7 @@ class _Decay(_Schedule):
 
     def _at(self, n: Tensor) -> Tensor:
         progress = (n - self.warmup_steps) / (self.total_steps - self.warmup_steps)
-        falling = _mix(self.end, self.peak, self._height(progress))
+        falling = mix(self.end, self.peak, self._height(progress))
         return torch.where(n < self.warmup_steps, self.peak * n / max(1, self.warmup_steps), falling)
 
     def _height(self, progress: Tensor) -> Tensor:
@@ -140,7 +144,7 @@ class cosine(_Decay):
     """
 
     def _height(self, progress: Tensor) -> Tensor:
-        return _half_cosine(progress)
+        return half_cosine(progress)
 
 
 @dataclass(frozen=True, repr=False)
@@ -174,7 +178,7 @@ class warmup_lr(_DeepSpeedWarmup):
     min_lr: float = 0.0
 
     def _at(self, n: Tensor) -> Tensor:
-        return _mix(self.min_lr, self.max_lr, self._rise(n))
+        return mix(self.min_lr, self.max_lr, self._rise(n))
 
 
 @dataclass(frozen=True, repr=False)
@@ -192,7 +196,7 @@ class warmup_decay_lr(_DeepSpeedWarmup):
 
     def _at(self, n: Tensor) -> Tensor:
         fall = ((self.total_steps - n + 1) / max(1, self.total_steps - self._length)).clamp(min=0)
-        return _mix(self.min_lr, self.max_lr, torch.where(n <= self._length, self._rise(n), fall))
+        return mix(self.min_lr, self.max_lr, torch.where(n <= self._length, self._rise(n), fall))
 
 
 @dataclass(frozen=True, repr=False)
@@ -213,8 +217,8 @@ class warmup_cosine_lr(_DeepSpeedWarmup):
 
     def _at(self, n: Tensor) -> Tensor:
         progress = (n - self._length) / max(1, self.total_steps - self._length)
-        rising = _mix(self.start_ratio, 1.0, self._rise(n))
-        falling = _mix(self.end_ratio, 1.0, _half_cosine(progress))
+        rising = mix(self.start_ratio, 1.0, self._rise(n))
+        falling = mix(self.end_ratio, 1.0, half_cosine(progress))
         return self.max_lr * torch.where(n <= self._length, rising, falling) * (n > 0)
 
 
@@ -279,7 +283,7 @@ class one_cycle(_Cycle):
 
     def _at(self, n: Tensor) -> Tensor:
         height, decay = self._phase(n)
-        return _mix(self.min_lr, self.max_lr, height) / decay
+        return mix(self.min_lr, self.max_lr, height) / decay
 
 
 @dataclass(frozen=True, repr=False)
@@ -297,4 +301,4 @@ class one_cycle_momentum(_Cycle):
 
     def _at(self, n: Tensor) -> Tensor:
         height, decay = self._phase(n)
-        return _mix(self.max_beta, self.min_beta, torch.maximum(height, n == 0)) * decay
+        return mix(self.max_beta, self.min_beta, torch.maximum(height, n == 0)) * decay

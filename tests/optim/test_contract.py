@@ -132,4 +132,5 @@ def test_the_cases_use_every_name_of_the_module():
     assert set(fz.optim.__all__) - {call[0] for call in library.method_calls} == {
         "add_noise",
         "schedule_free_eval_params",
+        *vars(fz.optim.schedules).keys() & fz.optim.__all__,
     }

@@ -100,3 +100,25 @@ def test_arguments_have_optaxs_names_order_and_defaults(optax, name):
 
     expected = described(optax.found[name])
     assert described(getattr(fz.optim, name)) == [x for x in expected if x[0] != "mask_compatible_extra_args"]
+
+
+SCHEDULES = [
+    lambda o: o.constant_schedule(0.3),
+    lambda o: o.linear_schedule(-0.1, 0.7, 9, 3),
+    lambda o: o.linear_schedule(0.1, 0.7, 0),
+    lambda o: o.cosine_decay_schedule(0.3, 11, 0.1, 1.5),
+    lambda o: o.warmup_cosine_decay_schedule(0.01, 0.3, 4, 15, 0.02, 2.0),
+    lambda o: o.warmup_cosine_decay_schedule(0.0, 0.3, 0, 15),
+    lambda o: o.exponential_decay(0.3, 4, 0.5, 2, end_value=0.05),
+    lambda o: o.exponential_decay(0.3, 3, 1.5, 1, True, 1.0),
+    lambda o: o.join_schedules(
+        [o.linear_schedule(0, 1, 5), lambda n: 0.25, o.cosine_decay_schedule(1, 6)], [5, 8]
+    ),
+]
+
+
+@pytest.mark.parametrize("make", SCHEDULES)
+def test_a_schedule_gives_what_optaxs_gives(optax, make):
+    ours, theirs = make(fz.optim), make(optax.real)
+    expected = [float(theirs(count)) for count in range(20)]
+    assert [float(ours(count)) for count in range(20)] == pytest.approx(expected, rel=1e-12, abs=1e-15)

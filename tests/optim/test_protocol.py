@@ -14,7 +14,7 @@ import fzero as fz
 from fzero import optim
 from fzero.layout.blocks import Block
 from fzero.transforms.hyperparams import Clock
-from fzero.transforms.tile import Place
+from fzero.transforms.tile import TileStart
 from fzero.update import pieces
 from tests import reference as ref
 from tests.optim import cases, plain
@@ -37,7 +37,7 @@ def test_tiles_sum_and_spread_like_the_whole_leaf(shape, data):
     zero, expected = torch.tensor(0), whole.sum(dims, keepdim=True)
     spans = pairwise(edges)
     block = Block(tuple(shape))
-    tiles = [fz.Tile("w", Place(block, a), whole.flatten()[a:b], zero, Clock(zero, {})) for a, b in spans]
+    tiles = [fz.Tile("w", TileStart(block, a), whole.flatten()[a:b], zero, Clock(zero, {})) for a, b in spans]
     ref.assert_same_bits(sum(tile.sum(tile.params, dims) for tile in tiles), expected)
     ref.assert_same_bits(
         torch.cat([tile.spread(expected) for tile in tiles]), expected.expand(shape).flatten()
@@ -252,7 +252,10 @@ def test_a_mask_may_be_globs_a_function_or_a_pytree(mask):
 
 def test_labels_may_be_a_pytree():
     weights = {"a": [torch.ones(1), torch.ones(1)], "b": torch.ones(1)}
-    tx = optim.partition({"fast": fz.sgd(2.0), "slow": fz.sgd(1.0)}, {"a": ["slow", "fast"], "b": "fast"})
+    tx = optim.partition(
+        transforms={"fast": fz.sgd(2.0), "slow": fz.sgd(1.0)},
+        param_labels={"a": ["slow", "fast"], "b": "fast"},
+    )
     assert [float(x) for x in train(tx, weights, [weights]).params.values()] == [0, -1, -1]
 
 
