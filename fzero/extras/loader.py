@@ -32,7 +32,7 @@ class Loader:
     Without `drop_last` every sample comes exactly once, so the last batch may be short, and empty on a rank.
 
     A rank's share is collated in one piece, and the step divides it by the chain's `accumulate(k)`. With
-    `accumulation_steps=k`, each microbatch is collated by itself instead. With `microbatch_size`, the global
+    `accumulation_steps=k`, each microbatch is collated by itself instead. With `micro_batch_size`, the global
     batch is cut into microbatches first, and those are dealt to the ranks in turn: they and their random
     augmentation are then the same at every world size, as `fz.reproducible()` needs.
 
@@ -52,7 +52,7 @@ class Loader:
         batch_size: int,
         *,
         accumulation_steps: int | None = None,
-        microbatch_size: int | None = None,
+        micro_batch_size: int | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -68,9 +68,9 @@ class Loader:
         if taken := sorted(options.keys() & {"sampler", "batch_sampler", "generator", "in_order"}):
             raise FzeroError(f"Loader: leave out {', '.join(taken)}; shuffle and seed set the order")
         self._batch_size = check_count("Loader", "batch_size", batch_size)
-        if None not in (accumulation_steps, microbatch_size):
-            raise FzeroError("Loader: give accumulation_steps or microbatch_size, not both")
-        self._whole, self._deals = accumulation_steps is None, microbatch_size is not None
+        if None not in (accumulation_steps, micro_batch_size):
+            raise FzeroError("Loader: give accumulation_steps or micro_batch_size, not both")
+        self._whole, self._deals = accumulation_steps is None, micro_batch_size is not None
         parts = check_count("Loader", "accumulation_steps", 1 if self._whole else accumulation_steps)
         index, count = (job.rank(), job.world_size()) if layout is None else data_shard(layout)
         world_size = count if world_size is None else world_size
@@ -80,7 +80,7 @@ class Loader:
             raise FzeroError(f"Loader: rank must be below world_size ({world_size}), not {self._rank}")
         self._micro_size = -(-self._batch_size // (self._world_size * parts))
         if self._deals:
-            self._micro_size = check_count("Loader", "microbatch_size", microbatch_size)
+            self._micro_size = check_count("Loader", "micro_batch_size", micro_batch_size)
         self._size, self._shuffle, self._drop_last = len(dataset), bool(shuffle), drop_last
         self._seed = check_count("Loader", "seed", seed, low=0)
         if not len(self):

@@ -33,7 +33,7 @@ def check_fixed(batch: Any) -> None:
     if isinstance(batch, Microbatches) and batch._follows_world_size:
         raise FzeroError(
             "fz.reproducible() needs the same microbatches at every world size, but this Loader's depend on "
-            "it; give the Loader a microbatch_size"
+            "it; give the Loader a micro_batch_size"
         )
 
 

@@ -183,7 +183,7 @@ def reproducible() -> Transform:
 
     Weights, optimizer state, buffers and metrics then depend only on the microbatches, the seed, the kind of
     device and the number of threads. Microbatch i of rank r is number i·W + r of its step, and
-    `Loader(microbatch_size=...)` deals them so. Splits and collectives in the loss are refused.
+    `Loader(micro_batch_size=...)` deals them so. Splits and collectives in the loss are refused.
 
     >>> tx = fz.chain(fz.reproducible(), fz.adamw(1e-3), fz.shard_optimizer(fz.zero(3)))
     """

@@ -81,7 +81,7 @@ class Augmented:
 
 def dealt(world, **options):
     loaders = [
-        fz.extras.Loader(Augmented(), 10, microbatch_size=2, rank=rank, world_size=world, **options)
+        fz.extras.Loader(Augmented(), 10, micro_batch_size=2, rank=rank, world_size=world, **options)
         for rank in range(world)
     ]
     steps = [[list(batch) for batch in batches] for batches in zip(*loaders, strict=True)]
@@ -104,14 +104,14 @@ def test_a_dataset_with_its_own_generator_is_warned_of():
     data = Augmented()
     data.generator = torch.Generator()
     with pytest.warns(UserWarning, match="Augmented has a random generator of its own"):
-        list(fz.extras.Loader(data, 10, microbatch_size=2))
+        list(fz.extras.Loader(data, 10, micro_batch_size=2))
 
 
 def with_loader():
     tx, (params, apply) = chain(2, fz.reproducible(), fz.adamw(0.01)), fz.from_module(ref.LM(dropout=0.3))
     step = fz.make_step(tx, lambda p, batch: ref.next_token_loss(lambda x: apply(p, x), batch))
     state = fz.init(tx, params, device="cpu")
-    for batch in fz.extras.Loader(ref.tokens(0, count=23), 10, microbatch_size=2):
+    for batch in fz.extras.Loader(ref.tokens(0, count=23), 10, micro_batch_size=2):
         state, metrics = step(state, batch)
     return fz.digest(state), metrics.loss.item()
 
@@ -147,11 +147,11 @@ def refusals():
     ]:
         with pytest.raises(Exception, match=message):
             fz.make_step(tx, loss_fn)(state, torch.ones(2))
-    with pytest.raises(fz.FzeroError, match="give the Loader a microbatch_size"):
+    with pytest.raises(fz.FzeroError, match="give the Loader a micro_batch_size"):
         fz.make_step(tx, lambda params, x: params["w"].sum())(
             state, next(iter(fz.extras.Loader(range(8), 4)))
         )
-    with pytest.raises(fz.FzeroError, match="give the Loader a microbatch_size"):
+    with pytest.raises(fz.FzeroError, match="give the Loader a micro_batch_size"):
         fz.mean_loss(lambda params, x: params["w"].sum(), state, fz.extras.Loader(range(8), 4))
     model = ref.LM(reentrant=True)
     model.blocks[1] = model.blocks[0]

@@ -87,7 +87,7 @@ def layout_of(layout: Any) -> Layout:
     if Reproducible in recipe.settings:
         raise FzeroError(
             "hf.sharded cannot keep the promise of fz.reproducible(): a trainer deals its data and seeds its "
-            "dropout by rank; write a loop with fz.extras.Loader(microbatch_size=...)"
+            "dropout by rank; write a loop with fz.extras.Loader(micro_batch_size=...)"
         )
     return ChainLayout(layout)
 
