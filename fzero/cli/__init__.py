@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -20,7 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.HELP, description=module.HELP))
     args = parser.parse_args(argv)
     try:
-        return modules[args.command].run(args)
+        status = modules[args.command].run(args)
+        print(end="", flush=True)
+        return status
+    except BrokenPipeError:  # as under `| head`; Python would flush once more as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except FzeroError as error:
         print(f"fzero {args.command}: {error}", file=sys.stderr)
         return 1

@@ -19,6 +19,7 @@ from fzero.transforms.recipe import Transform
 
 def report(
     args: argparse.Namespace,
+    numerics: str,
     tx: Transform,
     specs: Mapping[str, ShardSpec],
     work: Workload,
@@ -53,12 +54,15 @@ def report(
         return
     print(
         f"{sum(x.numel() for x in module.parameters()):,} parameters, world size {world_size:,}, "
-        f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
+        f"{numerics}\n"
         f"{work.tokens * world_size:,} tokens a step, in sequences of {length:,}"
         f"{', recomputed' if work.recompute else ''}{', with the tiled loss' if job.tiled_loss else ''}\n"
         f"The fastest that fit, of {len(search.tried):,} tried among {len(search.candidates()):,} layouts. "
         f"Times are predictions, from the rates {' '.join(args.rates or ['h100'])}:\n\n{_table(fitting)}"
     )
+    print("\n# Chain a layout with fz.mixed_precision and the optimizer, set as in the first line.")
+    if work.recompute:
+        print("# Load the model with prepare=lambda model: model.activation_checkpointing_enable().")
     for number, row in enumerate(fitting, 1):
         print(f"\n# {number}: sequences in a rank's batch: {row['sequences']:,}\n{row['code']}")
 

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from decimal import Decimal
@@ -28,11 +28,12 @@ from fzero.transforms.sharding import shard_optimizer
 
 HELP = "predict each stage's memory, traffic and time, say which fit a device, and rank meshes"
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-_OPTIMIZERS = {
-    "adamw": adamw(1e-3),
-    "lamb": lamb(1e-3),
-    "momentum": sgd(1e-3, momentum=0.9),
-    "sgd": sgd(1e-3),
+_STATE_DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32, "int8": torch.int8}
+_OPTIMIZERS: dict[str, Callable[..., Transform]] = {
+    "adamw": adamw,
+    "lamb": lamb,
+    "momentum": partial(sgd, momentum=0.9),
+    "sgd": sgd,
 }
 _OFFLOADS: dict[str, Memory] = {"host": Host(), "disk": Disk("swap")}
 _COUNTS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -51,6 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", choices=_DTYPES, default="bf16", help="of the weights (default: bf16)")
     add("--grad-dtype", choices=_DTYPES, default="fp32", help="of the gradients (default: fp32)")
     add("--optimizer", choices=_OPTIMIZERS, default="adamw", help="(default: adamw)")
+    add("--moment-dtype", choices=_STATE_DTYPES, help="the optimizer's state_dtype (default: fp32)")
+    add("--master-bits", type=int, choices=(24, 32), help="24 needs bf16 weights (default: 32)")
     add("--accumulate", type=int, default=1, metavar="K", help="microbatches a step (default: 1)")
     add("--device", choices=("cuda", "cpu"), default="cuda", help="(default: cuda)")
     for place in _PLACES:
@@ -79,8 +82,11 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> None:
     limits = {place: _limit(place, getattr(args, f"{place}_memory")) for place in _PLACES}
     limited = any(limit is not None for limit in limits.values())
-    precision = mixed_precision(_DTYPES[args.dtype], grad_dtype=_DTYPES[args.grad_dtype])
-    tx: Transform = chain(precision, accumulate(args.accumulate), _OPTIMIZERS[args.optimizer])
+    precision = mixed_precision(
+        _DTYPES[args.dtype], grad_dtype=_DTYPES[args.grad_dtype], master_bits=args.master_bits
+    )
+    optimizer = _OPTIMIZERS[args.optimizer](1e-3, state_dtype=_STATE_DTYPES.get(args.moment_dtype))
+    tx: Transform = chain(precision, accumulate(args.accumulate), optimizer)
     _check_needs(args)
     count, mesh, rates = _amount(args.model, _COUNTS), _mesh(args), args.rates and _rates(args.rates)
     work = Workload(args.tokens, args.sequence_length, args.accumulate, bool(args.recompute))
@@ -88,8 +94,8 @@ def _report(args: argparse.Namespace) -> None:
         if count is not None:
             raise FzeroError("--meshes needs the heads and experts of a config.json, which a count lacks")
         with _notes():
-            bare, specs = chain(precision, _OPTIMIZERS[args.optimizer]), dict(_specs(args, axis=None))
-            meshes.report(args, bare, specs, work, read_rates(rates or "h100"), limits)
+            bare, specs = chain(precision, optimizer), dict(_specs(args, axis=None))
+            meshes.report(args, _numerics(args), bare, specs, work, read_rates(rates or "h100"), limits)
         return
     with _notes():
         source = args.model if count is None else count
@@ -141,9 +147,15 @@ def _print_tables(
     shards = f", sharded over {args.shard_size:,}" if args.shard_size else ""
     print(
         f"{next(iter(forecasts.values())).parameters:,} parameters, world size {args.world_size:,}{shards}, "
-        f"{args.dtype} weights, {args.grad_dtype} gradients, {args.optimizer}\n"
+        f"{_numerics(args)}\n"
         f"For one rank and one step, {activations}:\n\n{_summary(forecasts, fits)}"
     )
+
+
+def _numerics(args: argparse.Namespace) -> str:
+    masters = f", {args.master_bits}-bit masters" if args.master_bits else ""
+    moments = f" with {args.moment_dtype} moments" if args.moment_dtype and args.optimizer != "sgd" else ""
+    return f"{args.dtype} weights{masters}, {args.grad_dtype} gradients, {args.optimizer}{moments}"
 
 
 def _check_needs(args: argparse.Namespace) -> None:

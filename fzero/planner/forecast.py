@@ -16,15 +16,11 @@ class Bytes:
     host: int = 0
     disk: int = 0
 
-    def within(self, limits: Mapping[str, float | None], device_type: str) -> bool:
-        """`limits` are by field, and None is no limit. A CPU is its own host."""
-        used = replace(self, host=self.device) if device_type == "cpu" else self
-        within = [
-            getattr(used, name) <= check_number("fits", name, limit)
-            for name, limit in limits.items()
-            if limit is not None
-        ]
-        return all(within)
+
+def within(used: Bytes, limits: Mapping[str, float | None]) -> bool:
+    """`limits` are by field, and None is no limit."""
+    given = {name: check_number("fits", name, limit) for name, limit in limits.items() if limit is not None}
+    return all(getattr(used, name) <= limit for name, limit in given.items())
 
 
 @dataclass(frozen=True)
@@ -87,7 +83,8 @@ class Forecast:
         self, device: float | None = None, *, host: float | None = None, disk: float | None = None
     ) -> bool:
         """Whether the peak is within these bytes a rank. None is no limit. A CPU is its own host."""
-        return self.peak.within({"device": device, "host": host, "disk": disk}, self.device)
+        used = replace(self.peak, host=self.peak.device) if self.device == "cpu" else self.peak
+        return within(used, {"device": device, "host": host, "disk": disk})
 
     def as_dict(self) -> dict[str, Any]:
         """All the figures, ready for JSON."""

@@ -69,9 +69,23 @@ def fuse_attention(model: Any) -> None:
     """Gives a model attention without a mask, which it would drop itself if meta tensors had values."""
     import transformers
 
+    if _lacks_sdpa(model):
+        warnings.warn(
+            f"the plan assumes fused attention, but {type(model).__name__} has no sdpa, and its default "
+            "takes far more memory and time on long sequences; load it with a fused attn_implementation=",
+            stacklevel=6,
+        )
     # transformers builds no mask for an implementation whose name it does not know.
     transformers.AttentionInterface.register(_UNMASKED, transformers.AttentionInterface()["sdpa"])
     model.set_attn_implementation(_UNMASKED)
+
+
+def _lacks_sdpa(model: Any) -> bool:
+    try:
+        model.get_correct_attn_implementation("sdpa")
+    except ValueError:  # a model without attention, such as Mamba, does not need it
+        return bool(getattr(model.config.get_text_config(), "num_attention_heads", None))
+    return False
 
 
 def recompute_layers(model: Any) -> None:

@@ -19,7 +19,7 @@ from fzero.lowering.budgets import replicate_below, unit_capacity
 from fzero.lowering.plan import Plan
 from fzero.nn.module import Apply, from_module
 from fzero.planner.depth import shallow_copies
-from fzero.planner.forecast import Bytes
+from fzero.planner.forecast import Bytes, within
 from fzero.planner.models import Workload, text_loss
 from fzero.planner.rates import Rates
 from fzero.planner.rehearsal import rehearse, state_of
@@ -189,7 +189,7 @@ class Search:
         if work is None or lowered is None:
             return None
         state = sum(state_of(lowered).values(), Counter[str]())
-        if not Bytes(**state).within(job.limits, "cuda"):
+        if not within(Bytes(**state), job.limits):
             return None
         totals: Counter[str] = Counter()
         for model, factor in self._copies:
@@ -209,7 +209,7 @@ class Search:
             len(work.batch()),
             state.total(),
             Bytes(**peak),
-            Bytes(**peak).within(job.limits, "cuda"),
+            within(Bytes(**peak), job.limits),
             totals["sent"],
             totals["step"],
             max(totals["stalled"], 0.0),

@@ -17,7 +17,7 @@ class Timing:
 
     compute: Mapping[str, float]
     stalls: Mapping[str, float]
-    tokens: int | None  # of all ranks in a step
+    tokens_per_step: int | None  # of all ranks
     spans: tuple[Span, ...] = field(repr=False)
 
     @property
@@ -35,7 +35,7 @@ class Timing:
     @property
     def tokens_per_second(self) -> float | None:
         """Of all ranks together."""
-        return None if self.tokens is None else self.tokens / self.step_seconds
+        return None if self.tokens_per_step is None else self.tokens_per_step / self.step_seconds
 
     def as_dict(self) -> dict[str, Any]:
         names = ("step_seconds", "compute_seconds", "stall_seconds", "tokens_per_second", "compute", "stalls")

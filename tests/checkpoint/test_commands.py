@@ -1,5 +1,6 @@
 """`fzero inspect` and `fzero export`."""
 
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -133,3 +134,13 @@ def test_an_export_needs_the_memory_of_a_few_leaves(ranks, tmp_path):
     assert [
         w.unique().tolist() for w in map(load_file(tmp_path / "out/model.safetensors").get, ["w0", "w39"])
     ] == [[0], [39]]
+
+
+def test_a_reader_that_has_left_ends_a_command_quietly(tmp_path):
+    fz.save(tmp_path, trained(chain()))
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "fzero", "inspect", tmp_path]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, timeout=60)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")

@@ -127,3 +127,11 @@ def test_a_trace_that_cannot_be_written_does_not_cost_the_tables(capsys, tmp_pat
     assert main([*job.split(), str(tmp_path / "absent" / "trace.json")]) == 1
     out, err = capsys.readouterr()
     assert "tokens a second" in out and "cannot write the trace" in err
+
+
+def test_adamw_in_7_bytes_can_be_planned(capsys):
+    options = "plan 1B --world-size 8 --stage 3 --grad-dtype bf16 --moment-dtype int8 --master-bits 24"
+    assert main([*options.split(), "--json"]) == 0
+    (row,) = json.loads(capsys.readouterr().out)
+    assert row["state_bytes"] == pytest.approx(7.125e9 / 8, rel=1e-3)
+    assert main([*options.split(), "--dtype", "fp32"]) == 1 and "master_bits=24" in capsys.readouterr().err

@@ -86,3 +86,15 @@ def test_recompute_is_refused_where_it_would_do_nothing():
         fz.plan(TX, 1000, world_size=2, recompute=True)
     with pytest.raises(fz.FzeroError, match="drop recompute"):
         fz.plan(TX, {"w": torch.ones(2)}, world_size=2, loss_fn=lambda p, _: p["w"].sum(), recompute=True)
+
+
+MAMBA = {"model_type": "mamba", "vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1}
+OSS = {"model_type": "gpt_oss", "vocab_size": 50, "num_key_value_heads": 2, "num_local_experts": 4, **SIZES}
+
+
+@pytest.mark.parametrize(
+    ("config", "name"), [(OSS, "GptOssForCausalLM"), (GPT2, "GPT2Model"), (MAMBA, "MambaModel")]
+)
+def test_a_model_that_loads_without_fused_attention_gets_a_note(write, capsys, config, name):
+    assert main(["plan", write(config, name), "--world-size", "2", "--stage", "3", "--tokens", "16"]) == 0
+    assert ("assumes fused attention" in capsys.readouterr().err) == (config is OSS)

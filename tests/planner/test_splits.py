@@ -130,7 +130,7 @@ def test_a_shared_batch_counts_once_and_an_all_to_all_leaves_the_node():
     tx = fz.chain(fz.sgd(0.1), fz.shard_optimizer(fz.zero(0, split=split), mesh={"expert": 8, "tensor": 2}))
     job = {"world_size": 16, "loss_fn": loss_fn, "batch": torch.empty(8, 10**6, device="meta"), "tokens": 8}
     timing = fz.plan(tx, meta(w=(8,)), **job, rates={"network": 1e6}).timing
-    assert timing.tokens == 8 * 8
+    assert timing.tokens_per_step == 8 * 8
     # In each pass, four of the eight rows go to the other node.
     assert timing.stalls["all_to_all"] == pytest.approx(2 * 4 * 4e6 / 1e6, rel=1e-3)
 
