@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -61,12 +60,17 @@ class _Job:
     users: dict[Channel, "Call"] = field(default_factory=dict)  # the innermost call on each
 
 
-_jobs: weakref.WeakKeyDictionary[object, _Job] = weakref.WeakKeyDictionary()
+_jobs: dict[object, _Job] = {}  # by default process group
 _current: contextvars.ContextVar["Call | None"] = contextvars.ContextVar("call", default=None)
 
 
 def _job() -> _Job:
-    return _jobs.get(dist.group.WORLD) or _jobs.setdefault(dist.group.WORLD, _Job())
+    world = dist.group.WORLD
+    if world not in _jobs:
+        # A destroyed process group keeps its threads and sockets for as long as anything refers to it.
+        for ended in _jobs.keys() - {world}:
+            _jobs.pop(ended, None)
+    return _jobs.get(world) or _jobs.setdefault(world, _Job())
 
 
 def open_channel(name: str | None = None) -> Channel:

@@ -131,7 +131,7 @@ class Channel:
         if key not in groups:
             self.run(self._assemble, None)
             for row in rows:
-                group = self.run(lambda row=row: dist.new_group(row, timeout=job.timeout(), backend=backend))
+                group: Any = self.run(partial(dist.new_group, row, timeout=job.timeout(), backend=backend))
                 if self.rank in row:
                     groups[key] = group
         return groups[key]

@@ -73,12 +73,7 @@ class Transport:
     def fold(self, whole: Tensor, total: Tensor, scratch: Tensor, add: bool) -> Wait:
         sizes = [len(total)] * self.size
         arrived = self.all_to_all(scratch, whole, sizes, sizes)
-
-        def wait() -> None:
-            arrived()
-            add_in_order(total, scratch.split(sizes), add)
-
-        return wait
+        return partial(_add_on_arrival, arrived, total, scratch.split(sizes), add)
 
     def sum_now(self, tensor: Tensor) -> None:
         self.all_reduce(tensor, "SUM")()
@@ -134,12 +129,7 @@ class Pairwise(Transport):
         terms = list(scratch.view(self.size, -1))
         terms[self.rank] = self._shard(whole, self.rank)
         arrived = self._swap([terms[peer] for peer in self._peers()], self._others(whole))
-
-        def wait() -> None:
-            arrived()
-            add_in_order(total, terms, add)
-
-        return wait
+        return partial(_add_on_arrival, arrived, total, terms, add)
 
     def sum_now(self, tensor: Tensor) -> None:
         if self.size > 2:
@@ -163,6 +153,11 @@ class Pairwise(Transport):
             group = self._groups[peer > self.rank]
             works.append(self._channel.start(group, partial(group.send, [part], peer, 0)))
         return lambda: list(map(self._channel.wait, works))
+
+
+def _add_on_arrival(arrived: Wait, total: Tensor, terms: Sequence[Tensor], add: bool) -> None:
+    arrived()
+    add_in_order(total, terms, add)
 
 
 def add_in_order(total: Tensor, terms: Sequence[Tensor], add: bool) -> None:

@@ -1,10 +1,14 @@
 """What a rank takes from its machine: a GPU, of which it has one, and open files."""
 
+import gc
 import resource
+import time
+import weakref
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import fzero as fz
 from fzero.comm import job
@@ -48,3 +52,21 @@ def test_a_large_job_gets_enough_open_files_for_torchs_default_group(ranks, hard
     ):
         job._allow_connections(ranks)
     assert limits[-1] == (soft, hard)
+
+
+def check_an_ended_job_is_freed(folder):
+    rank, groups = fz.rank(), []
+    for attempt in range(2):
+        dist.destroy_process_group()
+        dist.init_process_group("gloo", f"file://{folder}/{attempt}", rank=rank, world_size=2)
+        fz.init(fz.chain(fz.adam(), fz.shard_optimizer()), {"w": torch.ones(8)}, device="cpu")
+        groups.append(weakref.ref(dist.group.WORLD))
+    deadline = time.monotonic() + 10  # its watchdog notices within a second
+    while groups[0]() is not None:
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
+        gc.collect()
+
+
+def test_a_process_that_joins_another_job_frees_the_groups_of_the_last(ranks, tmp_path):
+    ranks(2, check_an_ended_job_is_freed, tmp_path)
