@@ -1,5 +1,6 @@
 """`load` and `resume`: each rank reads its own ranges of any checkpoint into a new state."""
 
+import os
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from fzero.comm import job
 from fzero.comm.calls import collective, on_all_ranks
 from fzero.comm.control import ControlGroup
 from fzero.errors import FzeroError
+from fzero.state.found import note
 from fzero.state.sources import Initializer
 from fzero.state.store import Store
 from fzero.state.tensors import LogicalTensor
@@ -92,7 +94,8 @@ def resume(
     """The state of the newest checkpoint in `dir`, or if there is none that of `init`. All ranks call it.
 
     It gives what `load(dir, init(tx, params), missing_ok=True)` gives, but never makes or reads the first
-    values of a leaf that the checkpoint holds, and needs no second state. The keywords are `init`'s.
+    values of a leaf that the checkpoint holds, and needs no second state. The keywords are `init`'s, so
+    `strict` concerns `weights`; for a checkpoint with other leaves or rules, use `load`.
 
     >>> tx = fz.adam(0.1)
     >>> _ = fz.save("run", fz.resume("run", tx, {"w": torch.ones(2)}), extra={"epoch": 3})
@@ -103,6 +106,7 @@ def resume(
     blank = allocate(tx, params, seed, device, donate, weights, strict, initializer)
     store, control = blank.store, blank.store.topology.control
     if (location := _choose(control, "resume", dir, tag=None, missing_ok=True)) is None:
+        note(f"there is no checkpoint in {os.fspath(dir)!r}, so the run starts afresh")
         return blank.start()
     checkpoint, sources = _open(location, store, strict=True, only_weights=False)
     with control.together():

@@ -307,3 +307,11 @@ def test_a_load_without_room_for_two_states_says_what_to_do(tmp_path):
         fz.load(tmp_path, state)
     with full:
         assert fz.load(tmp_path, state, donate=True).calls == 0
+
+
+def test_resume_says_when_it_starts_afresh(tmp_path, caplog):
+    fz.save(tmp_path, fz.resume(tmp_path, fz.sgd(0.1), {"w": torch.ones(2)}))
+    assert fz.resume(tmp_path, fz.sgd(0.1), {"w": torch.zeros(2)}).params["w"].tolist() == [1, 1]
+    assert caplog.messages == [
+        f"fzero: there is no checkpoint in {str(tmp_path)!r}, so the run starts afresh"
+    ]
