@@ -17,6 +17,7 @@ settings.load_profile("fzero")
 def pytest_configure(config):
     # A shell's background job ignores Ctrl-C, and so would the programs that the tests interrupt.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    os.environ.pop("PYTEST_ADDOPTS", None)  # it has been read, and some tests start a pytest of their own
     # The other tests expect CPU tensors, and start more ranks than a machine may have GPUs.
     if "gpu" not in config.option.markexpr.replace("not gpu", ""):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

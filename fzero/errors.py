@@ -67,10 +67,12 @@ def check_number(
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if real and low <= value < high and not (open_low and value == low):
         return float(value)
-    bounds = f"above {low:g}" if open_low else f"of at least {low:g}"
+    bounds = []
+    if low > -math.inf:
+        bounds.append(f" above {low:g}" if open_low else f" of at least {low:g}")
     if high < math.inf:
-        bounds += f" and below {high:g}"
-    raise FzeroError(f"{owner}: {name} must be a finite number {bounds}, not {value!r}")
+        bounds.append(f" below {high:g}")
+    raise FzeroError(f"{owner}: {name} must be a finite number{' and'.join(bounds)}, not {value!r}")
 
 
 def check_count(owner: str, name: str, value: Any, *, low: int = 1) -> int:

@@ -43,7 +43,7 @@ def from_pretrained(
     Args:
         peft: a peft config for a new adapter, or the name or folder of a saved one, to train further.
         prepare: called with the model before peft gets it, for changes such as `resize_token_embeddings`,
-            `gradient_checkpointing_enable` or freezing.
+            `activation_checkpointing_enable` or freezing.
     """
     return from_module(load_model(name_or_dir, model_class, peft=peft, prepare=prepare, **kwargs))
 

@@ -101,7 +101,7 @@ class Buffers:
             after = before
         for unit, new in after.items():
             old = before[unit]
-            kept = torch.where(count > 0, new, old) if isinstance(count, Tensor) else new if count else old
+            kept = choose(count > 0, new, old) if isinstance(count, Tensor) else new if count else old
             self._flats[unit].copy_(kept)
         tracked = [lent for lent in self._lent.values() if not lent.is_cache]
         for buffer, _, memory in tracked:
@@ -134,6 +134,11 @@ class Buffers:
         unused = Version(old, torch.zeros((), dtype=torch.bool, device=self._store.device))
         versions = self._versions + [unused] * (most - len(self._versions))
         return self._flats | merge_versions(self._store.topology.world, old, versions, places)
+
+
+def choose(condition: Tensor, chosen: Tensor, other: Tensor) -> Tensor:
+    """One of two flat tensors. As bytes, because torch 2.11 has no `where` for the wider unsigned dtypes."""
+    return torch.where(condition, chosen.view(torch.uint8), other.view(torch.uint8)).view(chosen.dtype)
 
 
 def _merged(flats: Flats) -> Flats:

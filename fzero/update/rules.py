@@ -13,6 +13,7 @@ from torch import Tensor
 from fzero._torch import shares_memory
 from fzero.grads.handle import GradHandle
 from fzero.lowering.rules import BoundRule
+from fzero.params.buffers import choose
 from fzero.transforms.hyperparams import Clock
 from fzero.transforms.protocol import NormRule, measures
 from fzero.update.measuring import measure
@@ -63,7 +64,7 @@ class PreparedUpdate:
         for unit, new in self._grads.outcome.buffers.items():
             if unit in store.plan.units:  # gradients may be applied to a state of another `init`
                 old = store.weights(unit).get(range(unit.numel))
-                old.copy_(torch.where(self._skip, old, new))
+                old.copy_(choose(self._skip, old, new))
         if not self._groups:
             return
         with store.topology.control.together():

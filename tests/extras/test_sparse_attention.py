@@ -1,5 +1,7 @@
 import shutil
+import time
 import timeit
+from functools import partial
 
 import pytest
 import torch
@@ -148,10 +150,15 @@ def test_compiled_flex_attention_matches_on_the_cpu(causal):
 
 
 @pytest.mark.slow
-def test_time_follows_the_live_blocks():
+def test_time_follows_the_live_blocks(request):
+    # The CPU time of one thread does not depend on what else the machine does.
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)
+
     def measure(name, pattern, length):
         qkv = [torch.randn(1, 4, length, 64, requires_grad=True) for _ in "qkv"]
-        best = min(timeit.repeat(lambda: torch.autograd.grad(pattern(*qkv).sum(), qkv), number=1, repeat=6))
+        timer = timeit.Timer(lambda: torch.autograd.grad(pattern(*qkv).sum(), qkv), timer=time.process_time)
+        best = min(timer.repeat(number=1, repeat=6))
         live = pattern.layout(4, length)
         print(f"| {name} | {length:,} | {live.sum():,} | {live.float().mean():.1%} | {best * 1e3:.0f} |")
         return best

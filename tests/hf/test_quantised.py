@@ -112,6 +112,13 @@ def test_mixed_precision_leaves_scales_alone_and_a_merge_is_refused(ranks, tmp_p
     ranks(2, check_precision, tmp_path)
 
 
+def test_a_base_that_inference_has_repacked_is_refused(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(wide(tmp_path), quantization_config=quantisation("nf4"))
+    model.model.layers[0].mlp.up_proj.weight.quant_state.packing_format_for_cpu = True  # on any CPU
+    with pytest.raises(fz.FzeroError, match=r"up_proj.*was repacked by inference"):
+        fz.from_module(model)
+
+
 def check_fp8(folder):
     file, name = wide(folder) / "model.safetensors", "model.layers.0.mlp.up_proj.weight"
     codes = {

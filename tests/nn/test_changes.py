@@ -165,7 +165,8 @@ def test_a_module_with_extra_state_trains_and_is_named(ranks):
     ranks(2, check_extra_state)
 
 
-@pytest.mark.parametrize("make", [torch.jit.script, lambda m: torch.jit.trace(m, X)])
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch cannot make TorchScript modules")
+@pytest.mark.parametrize("make", [lambda m: torch.jit.script(m), lambda m: torch.jit.trace(m, X)])
 def test_a_torchscript_submodule_is_refused(make):
     with warnings.catch_warnings(action="ignore"):
         model = nn.Sequential(nn.Tanh(), make(nn.Linear(4, 4)))

@@ -286,3 +286,15 @@ def check_plain_dict():
 
 def test_statistics_survive_a_dict_comprehension_over_the_gradients(ranks):
     ranks(2, check_plain_dict)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.bool, torch.complex64])
+def test_a_microbatch_whose_count_is_a_tensor_of_zero_leaves_buffers_of_any_dtype(dtype):
+    def loss_fn(params, count):
+        params["seen"].copy_(count.expand(3))
+        return fz.Loss(params["w"] * count, count)
+
+    tx = fz.chain(fz.accumulate(2), fz.sgd(0.1))
+    state = fz.init(tx, {"w": torch.ones(()), "seen": fz.Buffer(torch.zeros(3, dtype=dtype))})
+    state, _ = fz.make_step(tx, loss_fn)(state, fz.Microbatches([torch.tensor(1), torch.tensor(0)]))
+    assert state.params["seen"].tolist() == [1, 1, 1]

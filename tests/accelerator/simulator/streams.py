@@ -71,6 +71,9 @@ class Stream:
     def synchronize(self):
         self.record_event().synchronize()
 
+    def is_capturing(self):
+        return False
+
     def __enter__(self):
         # torch keeps the previous stream in this object too, whatever thread enters it.
         if any(thread is not threading.current_thread() for thread, _ in self._entered):

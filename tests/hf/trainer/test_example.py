@@ -1,12 +1,16 @@
-"""examples/sft.py, against the same file with the plain SFTTrainer."""
+"""examples/sft.py, against the same file with the plain SFTTrainer, and the README's trainer."""
 
+import contextlib
 import json
+import re
 from unittest import mock
 
 import pytest
+import torch
 
+import fzero as fz
 from fzero import hf
-from tests.examples.running import run
+from tests.examples.running import EXAMPLES, run
 from tests.hf import models
 from tests.hf.trainer import runs
 
@@ -34,3 +38,16 @@ def check_example(folder, options):
 @pytest.mark.parametrize("options", [[], ["--lora"]])
 def test_the_example_follows_the_plain_trainer(ranks, tmp_path, options):
     ranks(2, runs.launched, check_example, tmp_path, options)
+
+
+def check_readme(folder):
+    block = re.search(r"```py\n(.*?)```", (EXAMPLES.parent / "README.md").read_text("utf-8"), re.DOTALL)[1]
+    code = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", runs.saved(folder))
+    with contextlib.chdir(folder):
+        exec(code.replace("Hello, world.", "a b c"), {"fz": fz, "torch": torch})
+    assert fz.aggregate(folder / "out/checkpoint-3/fzero").step == 3
+
+
+@pytest.mark.slow
+def test_the_readmes_trainer_runs(ranks, tmp_path):
+    ranks(2, runs.launched, check_readme, tmp_path)

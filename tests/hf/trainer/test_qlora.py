@@ -41,6 +41,13 @@ def loaded(source, kind):
     return peft.prepare_model_for_kbit_training(model)
 
 
+def avoid_the_inference_kernel(model):
+    """With AVX512-BF16, bitsandbytes repacks 4-bit weights in eval mode. It then rounds, and cannot train."""
+    for layer in model.modules():
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
+
+
 def make(way, kind, source, out, layout=None, **changes):
     """A trainer, in one of the ways that scripts make it. A microbatch has four rows over all ranks."""
 
@@ -57,14 +64,18 @@ def make(way, kind, source, out, layout=None, **changes):
     torch.manual_seed(0)
     if way == "Trainer":
         model = peft.get_peft_model(loaded(source, kind), lora(bias="all"))
-        return runs.trainer_of(sharded(Trainer), model, out, {"eval_dataset": runs.rows(8)}, **changes)
-    given = {"train_dataset": data(sentence), "eval_dataset": data(sentence, 8), "peft_config": lora()}
-    if way == "model_init_kwargs":
-        changes["model_init_kwargs"] = {"quantization_config": config_of(kind), "device_map": {"": "cpu"}}
-    if way == "quantization_config":
-        given["quantization_config"] = config_of(kind)
-    model = loaded(source, kind) if way == "peft_config" else source
-    return sharded(trl.SFTTrainer)(model, runs.arguments(out, trl.SFTConfig, **changes), **given)
+        trainer = runs.trainer_of(sharded(Trainer), model, out, {"eval_dataset": runs.rows(8)}, **changes)
+    else:
+        given = {"train_dataset": data(sentence), "eval_dataset": data(sentence, 8), "peft_config": lora()}
+        if way == "model_init_kwargs":
+            changes["model_init_kwargs"] = {"quantization_config": config_of(kind), "device_map": {"": "cpu"}}
+        if way == "quantization_config":
+            given["quantization_config"] = config_of(kind)
+        model = loaded(source, kind) if way == "peft_config" else source
+        trainer = sharded(trl.SFTTrainer)(model, runs.arguments(out, trl.SFTConfig, **changes), **given)
+    if layout is None:
+        avoid_the_inference_kernel(trainer.model)
+    return trainer
 
 
 def history(trainer):
@@ -74,16 +85,13 @@ def history(trainer):
 
 
 def logits(model):
-    for layer in model.modules():
-        if hasattr(layer, "support_avx512bf16_for_cpu"):  # that kernel would round the inputs
-            layer.support_avx512bf16_for_cpu = False
+    avoid_the_inference_kernel(model)
     with torch.no_grad():
         return model.eval()(PROMPT).logits
 
 
 def in_one_process(way, kind, folder):
     trainer = make(way, kind, saved(folder), folder / "theirs")
-    logits(trainer.model)
     trainer.train()
     trainer.save_model()
     model = trainer.model
@@ -144,6 +152,7 @@ def check_preferences(name, kind, stage, folder):
         if trainer_class is plain:  # DDP cannot broadcast torchao's weights
             frozen = [path for path, x in trainer.model.named_parameters() if not x.requires_grad]
             trainer.model._ddp_params_and_buffers_to_ignore = frozen
+            avoid_the_inference_kernel(given.get("ref_model", trainer.model))
         trainer.train()
         logs.append(runs.logs(trainer))
     runs.assert_same_logs(*reversed(logs))
@@ -167,7 +176,6 @@ def check_resuming(folder, resumes):
 
 def merged_in_one_process(folder):
     trainer = make("quantization_config", "nf4 twice", saved(folder), folder / "theirs")
-    logits(trainer.model)
     trainer.train()
     return history(trainer), logits(trainer.model.merge_and_unload())
 
