@@ -48,7 +48,7 @@ finally:
     if _collecting:
         gc.enable()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Aux",
     "Buffer",

@@ -21,17 +21,23 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+import transformers
 
 import fzero as fz
 import fzero_kernels
+from fzero import hf
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")
 PROTOCOLS = {"__call__", "__enter__", "__exit__", "__getitem__", "__iter__", "__len__"}
 # These have no underscore, but the API reference leaves them out, which makes them private.
 PRIVATE = {
+    *(f"Apply.{name}" for name in ("block_names", "changed", "is_outdated", "kept_in_fp32", "meta_copy")),
+    *(f"Apply.{name}" for name in ("metas", "unchanged", "untied")),
     "Checkpoint.leaves",
     "fz.DynamicScale.advance",
     "fz.DynamicScale.floor",
+    "fz.Hyperparam.check",
+    "fz.Rule.__call__",
     "fz.ShardSpec.axis",
     "fz.Transform.__call__",
 }
@@ -39,7 +45,7 @@ PRIVATE = {
 
 def describe():
     surface = {}
-    for name, value in [*exported(fz, "fz"), *exported(fzero_kernels, "fzero_kernels")]:
+    for name, value in [*exported(fz, "fz"), *exported(hf, "hf"), *exported(fzero_kernels, "fzero_kernels")]:
         surface |= describe_export(name, value)
     return surface | describe_results() | describe_command("fzero", command_parser())
 
@@ -57,7 +63,7 @@ def describe_export(name, value):
     if not inspect.isclass(value) or name.rpartition(".")[2].islower():
         return {name: {"call": signature(value)} if callable(value) else {}}
     facts = {}
-    if not issubclass(value, Exception) and value not in (fz.TrainState, fz.Transform):  # users call the rest
+    if not issubclass(value, Exception) and value not in (fz.Tile, fz.TrainState, fz.Transform):
         facts["call"] = signature(value)
     if hasattr(value, "_fields"):
         facts["fields"] = list(value._fields)
@@ -75,6 +81,7 @@ def describe_results():
         checkpoint = fz.aggregate(handle.result())
     config = fz.from_deepspeed({"train_batch_size": 1, "optimizer": {"type": "Adam"}})
     forecast = fz.plan(tx, params, world_size=2)
+    timing = fz.plan(tx, 1e6, world_size=2, tokens=8, rates="h100").timing
     results = {
         "Apply": fz.from_module(torch.nn.Linear(1, 1))[1],
         "Checkpoint": checkpoint,
@@ -83,17 +90,21 @@ def describe_results():
         "Forecast.collectives[i]": forecast.collectives[0],
         "Forecast.kernels[i]": forecast.kernels[0],
         "Forecast.peak": forecast.peak,
+        "Forecast.timing": timing,
         "fz.save(background=True)": handle,
     }
     surface = {}
     for name, result in results.items():
         surface |= describe_members(name, type(result), getattr(result, "__dict__", ()))
 
+    surface |= {f"Forecast.timing.as_dict()[{key!r}]": {} for key in timing.as_dict()}
+
     # Of these, only the named attributes are documented.
     partition = checkpoint.partitions()["w"]["mu"]
     for name, result, attributes in [
         ("Checkpoint.partitions()[path][slot]", partition, ["pieces", "shape"]),
         ("Checkpoint.partitions()[path][slot].pieces[i]", partition.pieces[0], ["rank", "start", "stop"]),
+        ("hf.sharded(...)", hf.sharded(transformers.Trainer, fz.zero(3)), ["train_state", "unshard_model"]),
         ("Config.values[key]", config.values["train_batch_size"], ["source", "value"]),
     ]:
         surface |= {f"{name}.{each}": {} for each in attributes if hasattr(result, each)}
@@ -108,7 +119,9 @@ def describe_results():
 
 def describe_members(owner, cls, instance_attributes=()):
     """Methods, properties and fields. They are all just attributes, so a field may become a property."""
-    names = {name for base in cls.__mro__ if base.__module__ != "builtins" for name in vars(base)}
+    # What a class inherits from torch is torch's to keep.
+    bases = [base for base in cls.__mro__ if base.__module__.partition(".")[0] not in ("builtins", "torch")]
+    names = {name for base in bases for name in vars(base)}
     names.update(instance_attributes)
     if issubclass(cls, Exception):
         names |= set(inspect.get_annotations(cls))

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -20,6 +21,11 @@ def today():
 def test_the_interface_is_compatible_with_the_release(snapshot, today):
     found = breaks(json.loads(snapshot.read_text(encoding="utf-8")), today)
     assert not found, "\n".join([f"these changes break programs written for {snapshot.stem}:", *found])
+
+
+@pytest.mark.parametrize("name", ["FZERO_BACKEND", "FZERO_COLLECTIVES", "FZERO_TIMEOUT", "FZERO_WARN_AFTER"])
+def test_released_environment_variables_keep_their_names(name):
+    assert any(f'"{name}"' in path.read_text("utf-8") for path in Path(fz.__file__).parent.rglob("*.py"))
 
 
 def changed_call(old, new):
