@@ -42,6 +42,7 @@ def check_losses(results, tolerance=1e-5):
         ]
 
 
+@pytest.mark.slow
 @linux
 def test_two_ranks_train_as_one_process_does_and_their_traffic_is_counted(script):
     only = "compute fzero-0 ddp fzero-3:replicate_below=0 fsdp2-3"

@@ -129,6 +129,7 @@ def check_endless_wait():
     return seconds
 
 
+@pytest.mark.slow
 def test_a_receive_from_any_rank_which_gloo_cannot_end_does_not_hold_up_the_first_error(ranks):
     assert ranks(2, check_endless_wait)[1] < 8
 

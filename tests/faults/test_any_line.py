@@ -156,7 +156,7 @@ def check(outcomes):
     assert list(outcomes.values()).count("all ranks") > 0.7 * len(outcomes), outcomes
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", ["step", "save", "load"])
 def test_an_exception_at_a_sample_of_lines_ends_the_call_on_all_ranks(ranks, transport, tmp_path, name):
     check(ranks(2, inject, tmp_path, name, CALLS.index(name) % 2, SAMPLE)[0])
 

@@ -51,7 +51,7 @@ def survive(folder, transport, victim, name, stage):
     return [error.read_text() for error in errors], seconds
 
 
-@pytest.mark.parametrize(("stage", "victim"), [(0, 1), (3, 0)])
+@pytest.mark.parametrize(("stage", "victim"), [pytest.param(0, 1, marks=pytest.mark.slow), (3, 0)])
 def test_a_killed_peer_is_an_error_before_the_timeout(tmp_path, transport, stage, victim):
     errors, seconds = survive(tmp_path, transport, victim, "SIGKILL", stage)
     assert seconds < TIMEOUT

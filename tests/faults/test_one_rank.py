@@ -258,7 +258,11 @@ def stack():
 
 
 @pytest.mark.parametrize(
-    ("event", "cause"), [("exit", "rank 1 has exited"), ("exit in the loss", "rank 1 raised SystemExit: 3")]
+    ("event", "cause"),
+    [
+        ("exit", "rank 1 has exited"),
+        pytest.param("exit in the loss", "rank 1 raised SystemExit: 3", marks=pytest.mark.slow),
+    ],
 )
 def test_a_rank_that_exits_does_exit_and_the_other_says_why_it_fails(
     stack, transport, tmp_path, event, cause
