@@ -46,7 +46,7 @@ def build(args):
 
 class Run:
     def __init__(self, device, params, apply, split):
-        layout = fz.shard_optimizer(fz.zero(3, split=split), mesh={"expert": fz.world_size()})
+        layout = fz.shard_optimizer(fz.zero(3, split=split), mesh={"experts": fz.world_size()})
         tx = fz.chain(fz.adamw(1e-4), layout)
         self.device, self.state = device, fz.init(tx, params, device=device)
         self.step = fz.make_step(tx, lambda p, tokens: apply(p, tokens, labels=tokens).loss)
@@ -69,7 +69,7 @@ def measure(device, args):
     params, apply = fz.from_module(build(args))
     runs = {
         STAGE_3: Run(device, params, apply, {}),
-        PARALLEL: Run(device, params, *hf.parallelize(apply, experts="expert")),
+        PARALLEL: Run(device, params, *hf.parallelize(apply, experts="experts")),
     }
     generator, steps = torch.Generator().manual_seed(fz.rank()), {name: [] for name in runs}
     for _ in range(WARM_UP + args.rounds):

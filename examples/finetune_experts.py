@@ -24,7 +24,7 @@ from fzero import hf
 parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
 parser.add_argument("text", type=Path, help="a text file with one example a line")
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="or a directory")
-parser.add_argument("--expert", type=int, help="ranks among which the experts are divided; by default all")
+parser.add_argument("--experts", type=int, help="ranks among which the experts are divided; by default all")
 parser.add_argument("--epochs", type=int, default=1)
 parser.add_argument("--batch", type=int, default=8, help="lines a step, over all ranks")
 parser.add_argument("--length", type=int, default=128, help="longer lines are cut to this many tokens")
@@ -35,9 +35,9 @@ parser.add_argument("--out", type=Path, default=Path("runs/finetune_experts"))
 args = parser.parse_args()
 if not args.text.is_file() or not (text := args.text.read_text(encoding="utf-8").strip()):
     parser.error(f"{args.text} is missing or empty")
-expert = fz.world_size() if args.expert is None else args.expert
-if expert < 1 or fz.world_size() % expert:
-    parser.error(f"--expert must divide the number of ranks, {fz.world_size()}")
+degree = fz.world_size() if args.experts is None else args.experts
+if degree < 1 or fz.world_size() % degree:
+    parser.error(f"--experts must divide the number of ranks, {fz.world_size()}")
 lines = [line for line in text.splitlines() if line.strip()]
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)
@@ -47,7 +47,7 @@ if args.lora:
     stacks = ["experts.gate_up_proj", "experts.down_proj"]
     adapter = LoraConfig(r=args.lora, target_modules=["q_proj", "v_proj"], target_parameters=stacks)
 params, apply = hf.from_pretrained(args.model, dtype=torch.float32, peft=adapter)
-apply, split = hf.parallelize(apply, experts="expert")
+apply, split = hf.parallelize(apply, experts="experts")
 
 
 def collate(lines):
@@ -68,7 +68,7 @@ def sample(params, prompt):
     return tokenizer.decode(tokens[0], skip_special_tokens=True)
 
 
-mesh = {"data": fz.world_size() // expert, "expert": expert}
+mesh = {"data": fz.world_size() // degree, "experts": degree}
 tx = fz.chain(
     fz.mixed_precision(torch.bfloat16 if args.bf16 else torch.float32),
     fz.clip(1.0),

@@ -103,7 +103,7 @@ def _code(prediction: Prediction, job: Job) -> str:
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    axes = ["data", *AXES.values()]
+    axes = ["data", *AXES]
     tiers = ["device", *(x for x in ("host", "disk") if any(x in row["spec"] for row in rows))]
     heads = [f"peak: {tiers[0]}", *tiers[1:]]
     lines: list[list[Any]] = [["   spec", *axes, *heads, "sent", "step, ms", "stalled", "tokens a second"]]

@@ -26,8 +26,8 @@ from fzero.planner.rehearsal import rehearse, state_of
 from fzero.transforms.recipe import Transform, accumulate, chain, recipe_of
 from fzero.transforms.sharding import shard_optimizer
 
-# The keywords of `hf.parallelize`, with their axes. The last is innermost, and so gets the fastest links.
-AXES = {"experts": "expert", "sequence": "sequence", "tensor": "tensor"}
+# Named as the keywords of `hf.parallelize` are. The last is innermost, and so gets the fastest links.
+AXES = ("experts", "sequence", "tensor")
 Parallelize = Callable[..., tuple[Apply, Splits]]
 
 
@@ -40,7 +40,7 @@ class Candidate(NamedTuple):
     @property
     def axes(self) -> dict[str, str]:
         """The keywords for `hf.parallelize`."""
-        return {kind: axis for kind, axis in AXES.items() if getattr(self, kind) > 1}
+        return {axis: axis for axis in AXES if getattr(self, axis) > 1}
 
     @property
     def ranks(self) -> int:
@@ -48,7 +48,7 @@ class Candidate(NamedTuple):
         return self.experts * self.sequence * self.tensor
 
     def mesh(self, world_size: int) -> dict[str, int]:
-        return {"data": world_size // self.ranks} | {x: getattr(self, kind) for kind, x in self.axes.items()}
+        return {"data": world_size // self.ranks} | {axis: getattr(self, axis) for axis in self.axes}
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Search:
         self._copies = [
             (_Model(each, parallelize, job.tiled_loss), factor) for each, factor in shallow_copies(module)
         ]
-        self._sizes = {kind: self._sizes_of(kind) for kind in AXES}
+        self._sizes = {axis: self._sizes_of(axis) for axis in AXES}
         self.tried: dict[
             Candidate, Prediction | None
         ] = {}  # None if it cannot run, or its state is too large
@@ -139,17 +139,17 @@ class Search:
             self.tried[candidate] = self._predict(candidate)
         return self.tried[candidate]
 
-    def _sizes_of(self, kind: str) -> list[int]:
+    def _sizes_of(self, axis: str) -> list[int]:
         """The sizes that the model allows for an axis by itself."""
         model, world_size = self._copies[0][0], self._job.world_size
         try:
-            model.parallel({kind: AXES[kind]})
+            model.parallel({axis: axis})
         except FzeroError as error:
-            if kind != "experts" or getattr(model.module, "ep_plan", None):
-                warnings.warn(f"no mesh has a {AXES[kind]} axis: {error}", stacklevel=2)
+            if axis != "experts" or getattr(model.module, "ep_plan", None):
+                warnings.warn(f"no mesh has the {axis} axis: {error}", stacklevel=2)
             return [1]
         divisors = [size for size in range(2, world_size + 1) if world_size % size == 0]
-        return [1, *(size for size in divisors if self._lower(model, Candidate(**{kind: size})))]
+        return [1, *(size for size in divisors if self._lower(model, Candidate(**{axis: size})))]
 
     def _neighbours(self, candidate: Candidate) -> Iterator[Candidate]:
         """One step along an axis or among the specs, or a trade between the two axes that share a batch."""

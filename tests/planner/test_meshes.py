@@ -39,7 +39,7 @@ def test_the_printed_layout_gives_the_printed_figures_at_full_depth(capsys, conf
     folder = config(MIXTURE)
     options = "--world-size 4 --stage 3 --tokens 256 --recompute --rates network=1e10 node_size=1"
     (row,) = json.loads(ranked(capsys, folder, f"{options} --meshes 1 --json"))
-    assert row["mesh"] == {"data": 1, "expert": 4}  # the experts are large beside their tokens
+    assert row["mesh"] == {"data": 1, "experts": 4}  # the experts are large beside their tokens
     module = text_module(folder, Workload(256, recompute=True))[0]
     params, apply = fz.from_module(module)
     exec(row["code"], names := {"fz": fz, "hf": hf, "apply": apply})
