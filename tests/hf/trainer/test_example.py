@@ -6,7 +6,6 @@ import re
 from unittest import mock
 
 import pytest
-import torch
 
 import fzero as fz
 from fzero import hf
@@ -44,7 +43,7 @@ def check_readme(folder):
     block = re.search(r"```py\n(.*?)```", (EXAMPLES.parent / "README.md").read_text("utf-8"), re.DOTALL)[1]
     code = block.replace("HuggingFaceTB/SmolLM2-135M-Instruct", runs.saved(folder))
     with contextlib.chdir(folder):
-        exec(code.replace("Hello, world.", "a b c"), {"fz": fz, "torch": torch})
+        exec(code.replace("Hello, world.", "a b c"), {})
     assert fz.aggregate(folder / "out/checkpoint-3/fzero").step == 3
 
 
