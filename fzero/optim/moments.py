@@ -133,7 +133,8 @@ class ScaleByRms(Rule):
         variance = new["nu"] * correction
         if self.centered:
             new["mu"] = moving_average(state["mu"], updates, decay)
-            variance -= square(new["mu"] * correction)
+            # For a steady gradient the two are equal, and their rounding must not give a negative variance.
+            variance.sub_(square(new["mu"] * correction)).clamp_(min=0)
         return updates / (variance.add_(eps).sqrt_() if self.eps_in_sqrt else variance.sqrt_().add_(eps)), new
 
 

@@ -134,3 +134,14 @@ def test_the_cases_use_every_name_of_the_module():
         "schedule_free_eval_params",
         *vars(fz.optim.schedules).keys() & fz.optim.__all__,
     }
+
+
+@pytest.mark.parametrize("eps_in_sqrt", [True, False])
+def test_the_variance_of_a_steady_gradient_does_not_round_below_zero(eps_in_sqrt):
+    grad = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    tx = fz.optim.rmsprop(1.0, eps=1e-8, eps_in_sqrt=eps_in_sqrt, centered=True, bias_correction=True)
+    state, _ = fz.apply_gradients(tx, fz.init(tx, {"w": torch.zeros(1000)}), {"w": grad})
+    denominator = -grad / state.params["w"]
+    exact = 1e-4 if eps_in_sqrt else 1e-8
+    assert denominator.min() == pytest.approx(exact, rel=1e-5)
+    assert (denominator <= exact + 1e-3 * grad.abs()).all()  # the root of a few roundings of grad ** 2
