@@ -23,6 +23,7 @@ _MOST_LAYERS = 10_000
 _MOST_MODULES = 400_000
 _LAYER_COUNT = re.compile(r"(.*_)?(n_layer|layers|blocks|depths?)")
 _MAIN_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
+_MAIN_SIZES_OF_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_intermediate_size")
 
 
 def build(file: Path) -> torch.nn.Module:
@@ -159,7 +160,8 @@ def _ignored_sizes(given: dict[str, Any], config: Any, prefix: str = "") -> Iter
     stated = {spellings.get(key, key) for key in given}
     absent = {name: getattr(config, name, None) for name in sorted(known - stated)}
     sizes = {name: value for name, value in absent.items() if isinstance(value, int | None)}
-    main = [size for name in _MAIN_SIZES if sizes.get(size := spellings.get(name, name))]
+    spelled = dict.fromkeys(spellings.get(name, name) for name in _MAIN_SIZES + _MAIN_SIZES_OF_EXPERTS)
+    main = [name for name in spelled if sizes.get(name)]
     sizes |= {name: sizes[size] for name, size in spellings.items() if size in sizes}
     for key, value in given.items():
         if isinstance(value, dict) and hasattr(inner := getattr(config, key, None), "attribute_map"):

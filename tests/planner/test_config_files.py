@@ -47,6 +47,14 @@ def test_a_misspelling_gets_a_note(plan, right, wrong, note):
     assert parameters and repr(wrong) in err and note in err
 
 
+def test_another_architectures_key_for_the_number_of_experts_is_named(plan):
+    config = LLAMA | {"model_type": "qwen2_moe", "architectures": ["Qwen2MoeForCausalLM"]}
+    config |= {"num_key_value_heads": 2, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}
+    assert plan(config | {"num_experts": 4})[1] == ""
+    err = plan(config | {"num_local_experts": 4})[1]
+    assert "'num_local_experts'" in err and "num_experts=60" in err
+
+
 def test_a_misspelling_in_an_inner_config_gets_a_note(plan):
     vision = {"model_type": "clip_vision_model", "num_hidden_layers": 1, "hiden_size": 24}
     config = {"model_type": "llava", "architectures": ["LlavaModel"], "vision_config": vision}
