@@ -68,6 +68,6 @@ def check_skip_limit(stores: Sequence[Store], counters: Sequence[Counters], verd
         others = f" and {bad - 1} other leaves" if bad > 1 else ""
         raise FzeroError(
             f"more than {min(limits)} steps in a row were skipped, the last for Inf or NaN in the gradient "
-            f"of {path!r}{others}. None was applied, and the state is still usable; check the data and "
-            "the loss, lower the learning rate, or allow more with fz.skip_limit"
+            f"of {path!r}{others}. None was applied; check the data, the loss and whether the weights are "
+            "finite, lower the learning rate, or allow more with fz.skip_limit"
         )
