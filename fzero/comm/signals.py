@@ -4,6 +4,7 @@ import os
 import select
 import stat
 import struct
+import time
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -45,10 +46,12 @@ class Signals:
         """Waits until all ranks are here, and returns their numbers. One thread at a time may call it."""
         self._received[self._rank].append(number)
         for rank, outbox in enumerate(self._outboxes):
-            if rank != self._rank:
+            # After a failure this rank has skipped meetings, and a peer would take this for one of those.
+            if rank != self._rank and not self._hung_up:
                 _send(outbox, self._rank, number)
+        deadline = time.monotonic() + self._timeout
         while not all(self._received) and not self._hung_up:
-            self._receive()
+            self._receive(max(0, deadline - time.monotonic()))
         if self._hung_up:
             raise RuntimeError("A rank of this host has hung up")
         return [numbers.popleft() for numbers in self._received]
@@ -58,8 +61,8 @@ class Signals:
         for outbox in self._outboxes:
             _send(outbox, _HUNG_UP, 0)
 
-    def _receive(self) -> None:
-        ready = dict(self._poll.poll(min(1000 * self._timeout, 2**31 - 1)))
+    def _receive(self, seconds: float) -> None:
+        ready = dict(self._poll.poll(min(1000 * seconds, 2**31 - 1)))
         if self._inbox not in ready:
             self._hung_up = True
             raise RuntimeError("A process of this host has ended" if ready else "Timed out on this host")
